@@ -1,0 +1,26 @@
+"""Reinforcement learning for multi-turn LLM agents, native to JAX.
+
+The names here load on first use, so that the command line can check a config before JAX is imported.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentrl_jax.kernels import advantages, credit, losses, segments
+    from agentrl_jax.kernels.contract import kernel
+    from agentrl_jax.kernels.steps import Steps
+
+__all__ = ["Steps", "advantages", "credit", "kernel", "losses", "segments"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = {"Steps": "steps", "kernel": "contract"}
+    module = import_module(f"agentrl_jax.kernels.{home.get(name, name)}")
+    return getattr(module, name) if name in home else module
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Each method as a short recipe over the kernels."""

@@ -1,0 +1,113 @@
+"""The episode record, which is all that the sampler and the learner share, and its stored form."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from agentrl_jax.errors import RunError
+
+FORMAT = 1
+Allowed = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Turn:
+    """One reply, as the ids that the policy saw and sampled. Training never encodes the text again."""
+
+    observation: str
+    state: str  # the grouping key
+    prompt: np.ndarray
+    reply: np.ndarray
+    logp: np.ndarray  # of each reply token, under the distribution that it was drawn from
+    entropy: np.ndarray  # of that distribution
+    allowed: Allowed | None  # if the reply was constrained, the ids that each token was drawn from
+    finish: Literal["stop", "length"]
+    version: int  # how many iterations the weights had been trained for
+    text: str
+    action: str  # what the environment was given
+    action_span: tuple[int, int]  # the reply tokens that are the action
+    valid: bool
+    reward: float
+    dropped: int  # earlier turns left out of the prompt to fit the context limit
+
+    @property
+    def chosen(self) -> np.ndarray:
+        """For each reply token, whether the policy had a choice. Forced tokens are not trained."""
+        if self.allowed is None:
+            return np.ones(len(self.reply), bool)
+        return np.array([len(ids) > 1 for ids in self.allowed], bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """An episode to play."""
+
+    split: str
+    task: int | None  # None if the environment does not count its tasks
+    seed: int  # for the environment; a group shares it
+    group: int
+    key: tuple[int, ...]  # for sampling: the run's seed, the iteration, the group and the rollout
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Episode:
+    job: Job
+    goal: str
+    turns: tuple[Turn, ...]
+    last_observation: str
+    success: bool
+    end: Literal["terminated", "truncated", "max_turns", "context"]
+
+    @property
+    def reward(self) -> float:
+        return sum(turn.reward for turn in self.turns)
+
+
+def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
+    """Gzipped JSON lines, one episode to a line. The file appears whole or not at all."""
+    partial = path.with_suffix(".partial")
+    with gzip.open(partial, "wt", compresslevel=3, encoding="utf-8") as file:
+        for episode in episodes:
+            record = {"format": FORMAT, **vars(episode), "job": vars(episode.job), "turns": _stored(episode.turns)}
+            file.write(json.dumps(record, default=np.ndarray.tolist, separators=(",", ":")) + "\n")
+    os.replace(partial, path)
+
+
+def _stored(turns: Iterable[Turn]) -> list[dict[str, Any]]:
+    """A prompt that extends the turn before is stored as its new ids, or a chat's size would be quadratic."""
+    records, before = [], np.zeros(0, np.int32)
+    for turn in turns:
+        kept = len(before) if np.array_equal(turn.prompt[: len(before)], before) else 0
+        records.append({**vars(turn), "prompt": turn.prompt[kept:], "prompt_kept": kept})
+        before = np.concatenate([turn.prompt, turn.reply])
+    return records
+
+
+def read_episodes(path: str | os.PathLike[str]) -> list[Episode]:
+    try:
+        with gzip.open(path, "rt", encoding="utf-8") as file:
+            return [_episode(json.loads(line)) for line in file]
+    except (OSError, EOFError, zlib.error, ValueError, KeyError, TypeError) as error:
+        raise RunError(f"cannot read episodes from {path}: {error}") from error
+
+
+def _episode(record: dict[str, Any]) -> Episode:
+    if (version := record.pop("format")) != FORMAT:
+        raise ValueError(f"they have format {version}, and this release reads format {FORMAT}")
+    turns, before = [], np.zeros(0, np.int32)
+    for turn in record["turns"]:
+        turn["prompt"] = np.concatenate([before[: turn.pop("prompt_kept")], np.array(turn["prompt"], np.int32)])
+        turn["reply"], turn["action_span"] = np.array(turn["reply"], np.int32), tuple(turn["action_span"])
+        turn["logp"], turn["entropy"] = np.array([turn["logp"], turn["entropy"]], np.float32)
+        turn["allowed"] = turn["allowed"] and tuple(map(tuple, turn["allowed"]))
+        turns.append(Turn(**turn))
+        before = np.concatenate([turn["prompt"], turn["reply"]])
+    job = Job(**record["job"] | {"key": tuple(record["job"]["key"])})
+    return Episode(**record | {"job": job, "turns": tuple(turns)})

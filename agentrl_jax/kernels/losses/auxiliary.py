@@ -1,0 +1,91 @@
+"""Losses beside the policy's surrogate: KL to a reference, the critic, distillation and preferences."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from agentrl_jax.kernels.contract import kernel, total
+from agentrl_jax.kernels.segments import token_mean
+from agentrl_jax.kernels.types import (
+    AxisName,
+    CellMask,
+    Cells,
+    Flags,
+    Positive,
+    Scalar,
+    TokenMask,
+    Tokens,
+    Values,
+)
+
+Estimator = Literal["k1", "k2", "k3"]
+Logits = Float[Array, "rows tokens vocabulary"]
+
+
+@kernel(local=True, grad="logp")
+def kl(logp: Cells, ref_logp: Cells, mask: CellMask, *, kind: Estimator = "k3") -> Cells:
+    """Estimators of KL(policy, reference) from sampled tokens, as in verl. With `d = logp - ref_logp`:
+
+    k1 is `d`, k2 is `d ** 2 / 2`, and k3, which GRPO uses (arXiv 2402.03300), is `min(10, exp(-d) + d - 1)`.
+    The gradient of k1 has mean 0, so it serves only as a penalty on the reward.
+
+    >>> kl([-1.0], [-3.0], [1], kind="k2").tolist()
+    [2.0]
+    """
+    d = logp - ref_logp
+    if kind == "k3":
+        d = jnp.clip(d, -20, 20)
+        return jnp.clip(jnp.expm1(-d) + d, 0, 10)
+    return d if kind == "k1" else d * d / 2
+
+
+@kernel(local=True, grad="values")
+def critic(values: Cells, old_values: Cells, returns: Cells, mask: CellMask, *, clip: Positive = 0.5) -> Cells:
+    """The clipped value loss of PPO (arXiv 1707.06347), as in verl.
+
+    `max((v - R) ** 2, (clip(v, v_old - clip, v_old + clip) - R) ** 2) / 2`
+
+    >>> critic([2.0], [0.0], [2.0], [1]).tolist()
+    [1.125]
+    """
+    clipped = jnp.clip(values, old_values - clip, old_values + clip)
+    error, clipped_error = (values - returns) ** 2, (clipped - returns) ** 2
+    return jnp.where(error >= clipped_error, error, clipped_error) / 2
+
+
+@kernel(local=True, grad="logits")
+def distill(logits: Logits, teacher_logits: Logits, mask: TokenMask) -> Tokens:
+    """FACTOR's distillation (arXiv 2608.07118): `sum_v p_teacher * (log p_teacher - log p)` over the vocabulary.
+
+    A logit of -inf in the teacher's row rules that token out.
+
+    >>> distill([[[0.0, 0.0]]], [[[0.0, -jnp.inf]]], [[1]])
+    Array([[0.693...]], dtype=float32)
+    """
+    logp, teacher = jax.nn.log_softmax(logits), jax.nn.log_softmax(teacher_logits)
+    possible = teacher > -jnp.inf
+    return (jnp.exp(teacher) * (jnp.where(possible, teacher, 0) - jnp.where(possible, logp, 0))).sum(axis=-1)
+
+
+@kernel(local=True, grad="logp")
+def preference(
+    logp: Float[Array, "rows 2 tokens"],
+    ref_logp: Float[Array, "rows 2 tokens"],
+    mask: Bool[Array, "rows 2 tokens"],
+    *,
+    beta: Positive = 0.1,
+    average: bool = False,
+) -> Values:
+    """The DPO loss of each pair, `-log sigmoid(beta * (h_chosen - h_rejected))`; index 0 of axis 1 is the chosen.
+
+    h is the sum of `logp - ref_logp` over the tokens, as in CSO (arXiv 2602.03412), or with `average` their mean, as
+    in SelSkill (arXiv 2606.00510). A pair with no token at all is filler, and gives 0.
+
+    >>> preference([[[-1.0], [-2.0]]], [[[-1.0], [-2.0]]], [[[1], [1]]])
+    Array([0.693...], dtype=float32)
+    """
+    h = token_mean(logp - ref_logp, mask) if average else (logp - ref_logp).sum(axis=-1)
+    return jnp.where(mask.any(axis=(1, 2)), jax.nn.softplus(beta * (h[:, 1] - h[:, 0])), 0)

@@ -1,0 +1,1 @@
+"""The prefix forest, the update step and scoring passes."""

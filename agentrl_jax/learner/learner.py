@@ -1,0 +1,91 @@
+"""One iteration's updates: mini-batches, epochs and the optimizer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from agentrl_jax.kernels.losses import importance_weights
+from agentrl_jax.learner import optimizer
+from agentrl_jax.learner.optimizer import TrainState
+from agentrl_jax.learner.passes import Passes, Scores
+from agentrl_jax.learner.settings import LearnerSettings, OptimizerSettings
+from agentrl_jax.terms import Terms
+
+
+def minibatches(terms: Terms, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Deal the rows into `count` mini-batches.
+
+    Groups stay whole, since their prefixes are computed once, and those with credit are dealt evenly. If they are
+    fewer than the mini-batches, single turns are dealt instead.
+    """
+    has_credit = (terms.mask & (terms.coefficient != 0)).any(axis=1)
+    units = np.unique(terms.group, return_inverse=True)[1]
+    if len(np.unique(units[has_credit])) < count:
+        units = np.arange(len(terms))
+    idle = np.bincount(units, has_credit) == 0
+    order = np.lexsort((rng.random(len(idle)), idle))
+    hands = (np.argsort(order) % count)[units]
+    return (rows for hand in range(count) if len(rows := np.flatnonzero(hands == hand)))
+
+
+class Learner:
+    def __init__(self, passes: Passes, state: TrainState, settings: LearnerSettings, adam: OptimizerSettings) -> None:
+        self.passes, self.state, self._settings, self._adam = passes, state, settings, adam
+
+    def update(
+        self, terms: Terms, *, iteration: int, seed: int, progress: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        """Train on a fresh batch, and return its metrics.
+
+        A mini-batch in which no term has weight, or whose gradient is not finite, leaves the state untouched.
+        """
+        settings, sampler_logp, rate = self._settings, terms.old_logp, self._adam.rate(iteration)
+        gap = None
+        if settings.old_logp == "recompute":
+            scores = self.passes.scores(self.state.weights, terms)
+            gap = _gap(scores, sampler_logp)
+            correction = np.asarray(importance_weights(scores.logp, sampler_logp, terms.mask))
+            terms = replace(terms, old_logp=scores.logp).with_signals(importance=correction)
+        on_policy = settings.old_logp == "auto" and settings.minibatches * settings.epochs == 1
+
+        rng = np.random.default_rng([seed, iteration])
+        applied: list[dict[str, float]] = []
+        nodes = tokens = non_finite = 0
+        for rows in (rows for _ in range(settings.epochs) for rows in minibatches(terms, settings.minibatches, rng)):
+            batch = terms.select(rows)
+            gradient, losses, scores, *sizes = self.passes.gradient(
+                self.state.weights, batch, on_policy=on_policy, progress=progress
+            )
+            if gradient is None:
+                continue
+            nodes, tokens = nodes + sizes[0], tokens + sizes[1]
+            norm = optimizer.global_norm(gradient)
+            if np.isfinite(norm):
+                gap = _gap(scores, sampler_logp[rows]) if gap is None else gap
+                self.state = optimizer.apply(self._adam, self.state, gradient, norm, rate)
+                drift = 0.0 if on_policy else _gap(scores, batch.old_logp)
+                applied.append(
+                    {f"loss/{name}": value for name, value in losses.items()}
+                    | {"learner/grad_norm": float(norm), "learner/logp_drift": drift}
+                )
+            else:
+                non_finite += 1
+            del gradient
+        if gap is None:  # no update was made, so measure it on a few turns
+            few = terms.select(np.flatnonzero(terms.mask.any(axis=1))[:8])
+            gap = _gap(self.passes.scores(self.state.weights, few), few.old_logp)
+
+        means = {name: float(np.mean([update[name] for update in applied])) for name in (applied or [{}])[0]}
+        return means | {
+            "sampler/logp_gap": gap,
+            "learner/learning_rate": rate,
+            "learner/updates": len(applied),
+            "learner/non_finite_updates": non_finite,
+            "learner/computed_tokens": nodes,
+            "learner/sharing": tokens / max(nodes, 1),
+        }
+
+
+def _gap(scores: Scores, logp: np.ndarray) -> float:
+    return float(np.abs(scores.logp - logp)[scores.mask].sum() / max(scores.mask.sum(), 1))

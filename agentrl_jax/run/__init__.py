@@ -1,0 +1,1 @@
+"""The config, the loop, checkpoints, metrics and the command line."""

@@ -1,0 +1,126 @@
+"""The `agentrl-jax` command. JAX is imported only once the config is known to be good."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agentrl_jax.errors import RunError
+from agentrl_jax.run.config import read_config, resolve, to_yaml
+from agentrl_jax.run.display import Display, printable
+from agentrl_jax.run.folder import RunFolder
+from agentrl_jax.run.metrics import outcomes
+
+app = typer.Typer(
+    help="Reinforcement learning for multi-turn LLM agents.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Iteration = Annotated[int | None, typer.Option(help="The checkpoint to use; by default the newest.")]
+
+
+@contextmanager
+def _command() -> Iterator[Display]:
+    """Show expected faults as one message, and let SIGTERM unwind as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.path.append(os.getcwd())  # for package.module:Name
+    try:
+        with Display() as display:
+            yield display
+    except Exception as error:
+        # By name, because importing the model package's error would import JAX.
+        if not isinstance(error, RunError | OSError) and type(error).__name__ != "ModelError":
+            raise
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        raise typer.Exit(1) from error
+
+
+def _split(words: list[str] | None) -> tuple[str, list[str]]:
+    words = words or []
+    names_source = words and ("=" not in words[0] or os.path.exists(words[0]))
+    return (words[0], words[1:]) if names_source else ("quickstart", words)
+
+
+def _run_folder(path: str | Path) -> RunFolder:
+    folder = RunFolder(path)
+    if not folder.config_file.is_file():
+        raise RunError(f"{path} is not a run's folder: it has no config.yaml")
+    return folder
+
+
+@app.command()
+def train(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[PRESET | FILE.yaml] [key=value ...]")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the resolved config, and stop.")] = False,
+) -> None:
+    """Train, or resume training. With no preset or file, the quickstart preset is used."""
+    with _command() as display:
+        config = resolve(read_config(*_split(words)))
+        RunFolder(str(config.run_dir)).check(config)
+        from agentrl_jax.algorithms.objective import build_method
+
+        build_method(config.algorithm, max_length=config.rollout.max_new_tokens)
+        if dry_run:
+            typer.echo(to_yaml(config), nl=False)
+            return
+        from agentrl_jax.run import loop
+
+        display.say(f"Training {config.model.name} on {config.env.name} with {config.algorithm.name}.")
+        result = loop.train(config, display)
+        display.episode(next(episode for episode in result.examples if episode.turns))
+        display.summary(result.metrics)
+        display.say(f"Run folder: {result.folder.path}")
+
+
+@app.command("eval")
+def evaluate(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RUN | PRESET | FILE.yaml] [key=value ...]")] = None,
+    iteration: Iteration = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the metrics alone, as JSON.")] = False,
+) -> None:
+    """Play held-out tasks with a run's checkpoint, or with a config's untrained model."""
+    with _command() as display:
+        source, overrides = _split(words)
+        folder = _run_folder(source) if os.path.isdir(source) else None
+        if folder is None and iteration is not None:
+            raise RunError(f"--iteration needs a run's folder, and {source} is not one")
+        if folder and any(text.startswith("model.name=") for text in overrides):
+            raise RunError("a run is evaluated with its own checkpoint; give a preset or a file with model.name")
+        config = resolve(read_config(str(folder.config_file) if folder else source, overrides))
+        from agentrl_jax.run import trained
+
+        episodes = trained.evaluate(config, folder, iteration, display)
+        metrics = outcomes(episodes, "eval")
+        if as_json:
+            display.say(json.dumps(metrics))
+            return
+        display.episode(next(episode for episode in episodes if episode.turns))
+        display.say(
+            f"Success {metrics['eval/success']:.1%}, mean reward {metrics['eval/reward']:.3f}, "
+            f"over {len(episodes)} episodes of the {config.eval.split} split."
+        )
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    destination: Annotated[Path | None, typer.Argument(help="A new folder; by default RUN/export.")] = None,
+    iteration: Iteration = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face model folder."""
+    with _command() as display:
+        folder = _run_folder(run)
+        from agentrl_jax.run import trained
+
+        destination = destination or folder.path / "export"
+        trained.export(folder, destination, iteration)
+        display.say(f"Exported to {destination}")

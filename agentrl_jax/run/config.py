@@ -1,0 +1,152 @@
+"""Reading a config from a preset or a YAML file with overrides, and comparing two."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+
+from agentrl_jax import plugins
+from agentrl_jax.algorithms.settings import LOSSES, RECIPES
+from agentrl_jax.errors import RunError, nearest
+from agentrl_jax.run.schema import FORMAT, Config
+from agentrl_jax.sampler.environment import CheckedEnvironment
+from agentrl_jax.sampler.parsers import load_parser
+from agentrl_jax.sampler.settings import PromptSettings
+from agentrl_jax.settings import fields, validate
+
+PRESETS = Path(__file__).parents[1] / "configs"
+
+# Keys that change how long, where or how fast a run goes, but not what it computes, so a resumed run may change them.
+_ADJUSTABLE = re.compile(r"run_dir|iterations|eval\.every|(checkpoint|sampler)\..*|learner\.row_tokens|model\.remat")
+_OPTIONS_OF = {"env.name": "env.args", "algorithm.name": "algorithm.args", "algorithm.loss": "algorithm.loss_args"}
+_FIELDS = dict(fields(Config))
+
+Flat = dict[str, Any]  # by dotted key
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-6 as a number, as YAML 1.2 does."""
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number."""
+
+
+for _yaml_class in (_Loader, _Dumper):
+    _yaml_class.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    )
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys down to the schema's fields and the entries of its `args`; their values stay whole."""
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        is_section = key in _OPTIONS_OF.values() or any(field.startswith(f"{key}.") for field in _FIELDS)
+        if is_section and (value is None or isinstance(value, Mapping)):
+            yield from _flatten(value or {}, f"{key}.")
+        else:
+            yield key, value
+
+
+def _nest(flat: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        node = tree
+        for section in sections:
+            node = node.setdefault(section, {})
+            if not isinstance(node, dict):
+                raise RunError(f"cannot set {key}, because {section} has been given the value {node!r}")
+        node[name] = value
+    return tree
+
+
+def _read_file(source: str) -> Flat:
+    presets = {path.stem: path for path in PRESETS.glob("*.yaml")}
+    path = Path(source) if Path(source).is_file() else presets.get(source)
+    if path is None:
+        raise RunError(f"{source!r} is neither a file nor a preset; {nearest(source, presets)}")
+    try:
+        with path.open("rb") as file:
+            tree = yaml.load(file, _Loader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise RunError(f"cannot read {path}: {error}") from error
+    if not isinstance(tree, dict):
+        raise RunError(f"{path} must hold keys and values, such as `iterations: 10`")
+    if tree.get("format", FORMAT) != FORMAT:
+        raise RunError(f"{path} has config format {tree['format']!r}, and this release reads format {FORMAT}")
+    return dict(_flatten(tree))
+
+
+def _read_override(text: str) -> Iterator[tuple[str, Any]]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise RunError(f"expected key=value, not {text!r}")
+    key = key.strip()
+    if key in _FIELDS and value != "null" and _takes_text(_FIELDS[key].annotation):
+        return iter([(key, value)])  # a prompt or a path is not YAML
+    try:
+        return _flatten({key: yaml.load(value, _Loader)})
+    except yaml.YAMLError as error:
+        raise RunError(f"cannot read the value of {key}: {error}") from error
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation is str or (get_origin(annotation) not in (list, dict) and any(map(_takes_text, get_args(annotation))))
+
+
+def read_config(source: str = "quickstart", overrides: Sequence[str] = ()) -> Config:
+    """The schema's defaults, under a preset or file, under `key=value` overrides. The last value for a key wins.
+
+    Changing a name, such as `env.name`, drops the options that the preset or file gave for the old one.
+    """
+    base = _read_file(source)
+    changes = {key: value for text in overrides for key, value in _read_override(text)}
+    for name, options in _OPTIONS_OF.items():
+        if name in changes and changes[name] != base.get(name, _FIELDS[name].default):
+            base = {key: value for key, value in base.items() if not key.startswith(f"{options}.")}
+    flat = base | changes
+    for key in (*_OPTIONS_OF, "prompt.parser"):
+        if isinstance(flat.get(key), str) and not flat[key].startswith("re:"):
+            flat[key] = plugins.anchored(flat[key], Path.cwd())
+    if isinstance(model := flat.get("model.name"), str) and model and Path(model).expanduser().is_dir():
+        flat["model.name"] = str(Path(model).expanduser().resolve())
+    return validate(Config, _nest(flat))
+
+
+def resolve(config: Config) -> Config:
+    """Check the config against its environment, and fill in what that and the config itself decide."""
+    plugins.check_name(config.algorithm.name, RECIPES, "algorithm.name")
+    if config.algorithm.loss is not None:
+        plugins.check_name(config.algorithm.loss, LOSSES, "algorithm.loss")
+    with closing(CheckedEnvironment(config.env)) as environment:
+        given = {**environment.prompt_defaults, **config.prompt.model_dump(exclude_unset=True)}
+    prompt = validate(PromptSettings, given, "prompt.")
+    if prompt.parser:
+        load_parser(prompt.parser)
+    config = config.model_copy(update={"prompt": prompt})
+    if config.run_dir is not None:
+        return config
+    digest = hashlib.sha256(json.dumps(_fixed(config), sort_keys=True, default=str).encode()).hexdigest()
+    names = [name.rpartition(":")[2].lower() for name in (config.env.name, config.algorithm.name)]
+    return config.model_copy(update={"run_dir": f"runs/{'-'.join(names)}-{digest[:8]}"})
+
+
+def _fixed(config: Config) -> Flat:
+    return {key: value for key, value in _flatten(config.model_dump()) if not _ADJUSTABLE.fullmatch(key)}
+
+
+def contradictions(stored: Config, config: Config) -> list[str]:
+    """The changes that would make a resumed run another experiment."""
+    old, new = _fixed(stored), _fixed(config)
+    return [f"{key} is {new.get(key)!r}, but was {old.get(key)!r}" for key in old | new if old.get(key) != new.get(key)]

@@ -1,0 +1,72 @@
+"""What a run shows in the terminal."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from agentrl_jax.episodes import Episode
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that a model's or an environment's text cannot drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class Display:
+    """A line for each iteration, and in a terminal a live bar under them."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        activity = TextColumn("{task.description}", markup=False)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), activity
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    def status(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def begin(self, done: int, iterations: int) -> None:
+        self._bar.update(self._task, completed=done, total=iterations)
+        if done:
+            self.say(f"Resuming after iteration {done}.")
+
+    def iteration(self, metrics: Mapping[str, float]) -> None:
+        self._bar.advance(self._task)
+        if "eval_before/success" in metrics:
+            self.say(f"before training  held-out success {metrics['eval_before/success']:.0%}")
+        held_out = f"  held-out success {metrics['eval/success']:.0%}" if "eval/success" in metrics else ""
+        self.say(
+            f"iteration {metrics['iteration']:>4}  success {metrics['train/success']:>4.0%}  "
+            f"reward {metrics['train/reward']:>6.3f}  turns {metrics['train/turns']:>4.1f}  "
+            f"entropy {metrics['sampler/entropy']:.2f}  {metrics['time/iteration']:>5.1f} s{held_out}"
+        )
+
+    def episode(self, episode: Episode) -> None:
+        """One episode, as it was played."""
+        self.say(f"\nAn episode from the {episode.job.split} split. {episode.goal}")
+        for turn in episode.turns:
+            self.say(f"  {turn.observation}\n  > {turn.text}")
+        self.say(f"  {episode.last_observation}")
+        self.say(f"{'Success' if episode.success else 'Failure'}, with reward {episode.reward:g}.\n")
+
+    def summary(self, lines: Sequence[Mapping[str, float]]) -> None:
+        if lines and "eval_before/success" in lines[0] and "eval/success" in lines[-1]:
+            before, after = lines[0]["eval_before/success"], lines[-1]["eval/success"]
+            self.say(f"Held-out success: {before:.0%} before training, {after:.0%} after.")
+        elif lines:
+            before, after = lines[0]["train/success"], lines[-1]["train/success"]
+            self.say(f"Training success: {before:.0%} in the first iteration, {after:.0%} in the last.")

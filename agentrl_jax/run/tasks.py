@@ -1,0 +1,38 @@
+"""Which episodes to play. Each choice is a function of the seed and the iteration, so resuming needs no state."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from agentrl_jax.episodes import Job
+
+# Environment seeds below this are for training, and those from it on for evaluation.
+_EVAL_SEEDS = 2**30
+_SHUFFLE, _RESET = 1, 2  # keep the random streams apart
+
+
+def training_tasks(seed: int, iteration: int, count: int, available: int | None) -> list[int | None]:
+    """The next `count` tasks of an endless series of shuffled passes over all that are available."""
+    if available is None:
+        return [None] * count
+    places = [divmod(index, available) for index in range((iteration - 1) * count, iteration * count)]
+    orders = {n: np.random.default_rng([seed, _SHUFFLE, n, 0, 0, 1]).permutation(available) for n in dict(places)}
+    return [int(orders[n][index]) for n, index in places]
+
+
+def training_jobs(seed: int, iteration: int, tasks: Sequence[int | None], sizes: Sequence[int]) -> list[Job]:
+    seeds = np.random.default_rng([seed, _RESET, iteration, 0, 0, 1]).integers(_EVAL_SEEDS, size=len(tasks)).tolist()
+    return [
+        Job(split="train", task=task, seed=seeds[group], group=group, key=(seed, iteration, group, rollout))
+        for group, (task, size) in enumerate(zip(tasks, sizes, strict=True))
+        for rollout in range(size)
+    ]
+
+
+def evaluation_jobs(seed: int, split: str, episodes: int, available: int | None) -> list[Job]:
+    """The same tasks and environment seeds in every run, spread evenly over those available."""
+    tasks = [None if available is None else index * available // episodes for index in range(episodes)]
+    return [
+        Job(split=split, task=task, seed=_EVAL_SEEDS + index, group=index, key=(seed, 0, index, 0))
+        for index, task in enumerate(tasks)
+    ]

@@ -1,0 +1,1 @@
+"""Generation, the episode runner, and where they run."""

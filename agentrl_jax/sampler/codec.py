@@ -1,0 +1,81 @@
+"""Between text and token ids, so that text from outside never becomes a control token."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from jinja2 import TemplateError
+
+from agentrl_jax.errors import RunError
+from agentrl_models.huggingface import read_stop_ids
+
+# A Unicode noncharacter. Text is cut here before it is encoded, so no token can span it.
+_CUT = "\ufdd0"
+
+
+def _finder(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each token."""
+    alternatives = "|".join(re.escape(token) for token in tokens if len(token) > 1 and not token.isspace())
+    return re.compile(f"(?={alternatives or '(?!)'}).", re.DOTALL)
+
+
+class Codec:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer  # takes seconds, which only a sampler should pay
+
+        try:
+            self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder)
+        except (OSError, ValueError) as error:
+            raise RunError(f"cannot load the model's tokenizer: {error}") from error
+        if not tokenizer.chat_template or tokenizer.eos_token_id is None:
+            raise RunError("the model has no tokenizer with a chat template and an end token; use an instruct model")
+        self.end_of_turn: int = tokenizer.eos_token_id
+        self.stop_ids = frozenset(read_stop_ids(folder) | {self.end_of_turn})
+        added = tokenizer.added_tokens_decoder
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        special = [added[index].content for index in self.special_ids]
+        markup = [token.content for token in added.values() if token.content in str(tokenizer.chat_template)]
+        self._special, self._control = _finder(special), _finder(special + markup)
+        self.encode = lru_cache(maxsize=4096)(self._encode)
+
+    def escape(self, text: str) -> str:
+        """Keep special tokens as text. Markup that a model or a prompt may write, such as `<think>`, stays a token."""
+        return self._special.sub(rf"\g<0>{_CUT}", text)
+
+    def escape_all(self, text: str) -> str:
+        """Keep the chat template's markup as text too."""
+        return self._control.sub(rf"\g<0>{_CUT}", text)
+
+    def render(self, messages: Sequence[tuple[str, str]], *, thinking: bool) -> str:
+        """The chat of (role, content) messages, up to where the assistant's reply begins."""
+        chat = [{"role": role, "content": self.escape(content)} for role, content in messages]
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+            )
+        except TemplateError as error:
+            raise RunError(f"the model's chat template refused the conversation: {error}") from error
+
+    def _encode(self, text: str) -> np.ndarray:
+        pieces = text.encode(errors="replace").decode().split(_CUT)  # the tokenizer refuses lone surrogates
+        ids = [self._tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces]
+        return np.array([token for piece in ids for token in piece], np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def token_span(self, ids: Sequence[int], start: int, end: int) -> tuple[int, int]:
+        """The tokens that hold the characters from `start` to `end` of `decode(ids)`."""
+        text, counts = self.decode(ids), range(len(ids) + 1)
+
+        def complete(count: int) -> int:
+            """How many characters the first tokens spell out in full; one character can take several tokens."""
+            prefix = self.decode(ids[:count])
+            return len(prefix) if text.startswith(prefix) else len(prefix.rstrip("\ufffd"))
+
+        first = bisect_right(counts, start, key=complete) - 1
+        first = bisect_left(counts, complete(first), key=complete)
+        return first, max(first, min(bisect_left(counts, end, key=complete), len(ids)))

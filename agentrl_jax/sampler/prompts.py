@@ -1,0 +1,100 @@
+"""An episode's prompts: a growing chat, or a window of the last turns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import StrictUndefined, TemplateError
+from jinja2.sandbox import SandboxedEnvironment
+
+from agentrl_jax.errors import RunError
+from agentrl_jax.sampler.codec import Codec
+from agentrl_jax.sampler.settings import PromptSettings
+
+
+class Prompt(NamedTuple):
+    ids: np.ndarray
+    dropped: int  # earlier turns left out to make it fit
+
+
+class _Past(NamedTuple):
+    turn: int
+    observation: str
+    action: str
+
+
+class Prompter:
+    """What all episodes of a run share."""
+
+    def __init__(self, settings: PromptSettings, codec: Codec) -> None:
+        self.settings, self.codec = settings, codec
+        self._template = SandboxedEnvironment(undefined=StrictUndefined).from_string(settings.turn)
+
+    def user_message(self, **variables: object) -> tuple[str, str]:
+        try:
+            return "user", self._template.render(variables)
+        except TemplateError as error:
+            raise RunError(f"prompt.turn could not be filled in: {error}") from error
+
+    def render(self, messages: Sequence[tuple[str, str]]) -> str:
+        system = [] if self.settings.system is None else [("system", self.settings.system)]
+        return self.codec.render([*system, *messages], thinking=self.settings.thinking)
+
+
+class Conversation:
+    """One episode's context. Call `prompt` and `record` in turn."""
+
+    def __init__(self, prompter: Prompter) -> None:
+        self._prompter, self._codec, self._settings = prompter, prompter.codec, prompter.settings
+        self._past: list[_Past] = []
+        self._messages: list[tuple[str, str]] = []
+        self._dropped = 0
+        self._text, self._ids = "", np.zeros(0, np.int32)  # the last prompt, and then its reply
+
+    def prompt(self, goal: str, observation: str, actions: Sequence[str], *, limit: int, drop: bool) -> Prompt | None:
+        """The next prompt in at most `limit` tokens, or None if it cannot fit.
+
+        With `drop`, the oldest turns make room. A chat keeps its first turn, which states the task.
+        """
+        escape, turn = self._codec.escape_all, len(self._past) + 1
+        self._observation = escape(observation)
+        variables = {"observation": self._observation, "actions": [escape(action) for action in actions], "turn": turn}
+        if self._settings.context == "chat":
+            message = self._prompter.user_message(**variables, goal=escape(goal), history=[], first=turn == 1)
+            self._messages.append(message)
+            drops = range(self._dropped, max(turn - 2, 0) + 1)
+            chats = ((n, self._messages[:2] + self._messages[2 + 2 * n :]) for n in drops)
+        else:
+            history = self._past[max(len(self._past) - self._settings.window, 0) :]
+            variables |= {"first": True}
+
+            def window(dropped: int) -> list[tuple[str, str]]:
+                # Without a goal, the first observation is the only statement of the task.
+                lost = len(history) - dropped < len(self._past)
+                task = self._past[0].observation if lost and not goal else escape(goal)
+                return [self._prompter.user_message(**variables, goal=task, history=history[dropped:])]
+
+            chats = ((n, window(n)) for n in range(len(history) + 1))
+        for dropped, messages in chats:
+            text = self._prompter.render(messages)
+            ids = self._encode(text)
+            if len(ids) <= limit:
+                self._text, self._ids, self._dropped = text, ids, dropped
+                return Prompt(ids, dropped)
+            if not drop:
+                break
+        return None
+
+    def _encode(self, text: str) -> np.ndarray:
+        """Keep the ids seen and sampled so far if the template has kept their text, so that the cache applies."""
+        if self._past and self._settings.context == "chat" and text.startswith(self._text):
+            return np.concatenate([self._ids, self._codec.encode(text[len(self._text) :])])
+        return self._codec.encode(text)
+
+    def record(self, reply: str, ids: Sequence[int], action: str) -> None:
+        """Add the reply to the last prompt. `ids` are its tokens, without the one that ended it."""
+        self._past.append(_Past(len(self._past) + 1, self._observation, self._codec.escape_all(action)))
+        self._messages.append(("assistant", reply))
+        if self._codec.special_ids.isdisjoint(ids) and self._codec.decode(ids) == reply:
+            self._text += self._codec.escape(reply)
+            self._ids = np.concatenate([self._ids, np.array(ids, np.int32)])

@@ -1,0 +1,113 @@
+"""The config sections that decide how episodes are played."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from jinja2 import TemplateSyntaxError, meta
+from jinja2.sandbox import SandboxedEnvironment
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from agentrl_jax.errors import nearest
+from agentrl_jax.settings import Settings
+
+TURN_VARIABLES = ("goal", "observation", "actions", "history", "turn", "first")
+DEFAULT_TURN = """\
+{% if first and goal %}Task: {{ goal }}
+{% endif %}{% for past in history %}Observation {{ past.turn }}: {{ past.observation }}
+Action {{ past.turn }}: {{ past.action }}
+{% endfor %}{{ observation }}{% if actions %}
+Actions: {{ actions | join(", ") }}{% endif %}"""
+
+
+class EnvSettings(Settings):
+    name: str = "errand"
+    """A built-in name, `package.module:Class` or `path/file.py:Class`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keywords for the class."""
+
+
+class PromptSettings(Settings):
+    """A key that the config leaves out takes the value in the environment's `prompt` dict, if there is one."""
+
+    system: str | None = None
+    """The system message. Without one, the chat template's own applies."""
+    turn: str = DEFAULT_TURN
+    """A Jinja template for the user's message."""
+    context: Literal["chat", "window"] = "chat"
+    """A growing chat, or one message that is rebuilt each turn from the last `window` turns."""
+    window: NonNegativeInt = 2
+    """Earlier turns in `history`."""
+    thinking: bool = False
+    """`enable_thinking` of the chat template (Qwen3)."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Strings that end a free reply, and stay part of it."""
+    parser: str | None = None
+    """Finds the action in a free reply: `action-tags`, `re:PATTERN` or `path/file.py:function`."""
+
+    @field_validator("turn")
+    @classmethod
+    def _check_template(cls, source: str) -> str:
+        try:
+            used = meta.find_undeclared_variables(SandboxedEnvironment().parse(source))
+        except TemplateSyntaxError as error:
+            raise ValueError(f"prompt.turn is not a valid template: {error}") from None
+        for name in used - set(TURN_VARIABLES):
+            raise ValueError(f"prompt.turn uses the unknown variable {name!r}; {nearest(name, TURN_VARIABLES)}")
+        if "observation" not in used:
+            raise ValueError("prompt.turn never shows the observation; write {{ observation }} where it belongs")
+        return source
+
+    @field_validator("parser")
+    @classmethod
+    def _check_pattern(cls, parser: str | None) -> str | None:
+        if parser and parser.startswith("re:"):
+            try:
+                re.compile(parser[3:])
+            except re.error as error:
+                raise ValueError(f"prompt.parser is not a valid pattern: {error}") from None
+        return parser
+
+
+class RolloutSettings(Settings):
+    tasks: PositiveInt = 16
+    """Groups in an iteration."""
+    group_size: PositiveInt = 8
+    """Episodes in a group."""
+    max_turns: PositiveInt = 50
+    """Turns after which an episode ends, if the environment has not ended it."""
+    max_new_tokens: PositiveInt = 512
+    """Tokens in a free reply."""
+    max_context: PositiveInt = 4096
+    """Tokens in a prompt and its reply. The model's own limit applies if it is lower."""
+    overflow: Literal["drop", "end"] = "drop"
+    """When a prompt outgrows `max_context`: drop its oldest turns, or end the episode."""
+    reply: Literal["free", "constrained"] = "free"
+    """`constrained` draws the reply from the admissible actions, on every turn that has some."""
+    temperature: PositiveFloat = 1.0
+    """Applies to sampler, learner and reference alike."""
+    ignore_eos: bool = False
+    """Make every free reply `max_new_tokens` long, for benchmarks."""
+
+
+class SamplerSettings(Settings):
+    placement: Literal["process", "inline"] = "process"
+    """A separate process, or the learner's own (for notebooks and TPUs)."""
+    cache_tokens: PositiveInt = 32768
+    """Tokens whose keys and values are kept; at least `rollout.max_context` are."""
+    batch_tokens: Annotated[int, Field(ge=8)] = 512
+    """Most tokens in one forward pass."""
+    max_episodes: PositiveInt = 256
+    """Most episodes in play at once, each with an environment of its own."""
+    timeout: PositiveFloat = 600
+    """Seconds without progress after which a sampler process counts as stalled."""
+
+
+class Setup(Settings):
+    """All that a sampler needs besides weights."""
+
+    model_folder: str
+    dtype: str
+    env: EnvSettings
+    prompt: PromptSettings
+    rollout: RolloutSettings
+    sampler: SamplerSettings

@@ -1,0 +1,73 @@
+"""Validated settings. Importing them must not import JAX, so that a bad config fails at once."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+
+from agentrl_jax.errors import RunError, nearest
+
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, arbitrary_types_allowed=True
+    )
+
+
+def fields(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key of a schema, with its pydantic field."""
+    for name, field in schema.model_fields.items():
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """`schema(**values)`, or an error that names each bad key and the nearest valid key or value."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        known = dict(fields(schema, prefix))
+        raise RunError("\n".join(_explain(problem, known, prefix) for problem in error.errors())) from None
+
+
+def _explain(problem: Mapping[str, Any], known: dict[str, Any], prefix: str) -> str:
+    key, value = prefix + ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        while isinstance(value, dict) and value:  # a mistyped section: suggest from the whole key
+            part, value = next(iter(value.items()))
+            key += f".{part}"
+        return f"unknown key {key}; " + (nearest(key, known) if known else "there are no options here")
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] == "model_type":
+        return f"{key} is a section, not a value; {nearest(key + '.name', known)}"
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    message = f"{key}={value!r}: {problem['msg'].replace('Input should', 'should')}"
+    if problem["type"] == "literal_error" and key in known:
+        kinds = get_args(known[key].annotation)
+        choices = [choice for kind in kinds for choice in get_args(kind) or [kind] if isinstance(choice, str)]
+        return f"{message}; {nearest(value, choices)}" if choices else message
+    return message
+
+
+def options(function: Callable[..., Any], values: Mapping[str, Any], prefix: str, *, skip: int = 0) -> dict[str, Any]:
+    """`values` checked against the parameters of `function`, after its first `skip`."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return dict(values)
+    declared: dict[str, Any] = {
+        p.name: (
+            Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation,
+            ... if p.default is p.empty else p.default,
+        )
+        for p in parameters
+        if p.kind is not p.VAR_POSITIONAL
+    }
+    checked = validate(create_model("Options", __base__=Settings, **declared), values, prefix)
+    return {name: getattr(checked, name) for name in values}

@@ -1,0 +1,19 @@
+"""Text environments. They follow Gymnasium's protocol, need no base class and import no JAX."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+BUILT_IN = {"errand": "agentrl_envs.errand:Errand"}
+
+Info = Mapping[str, Any]
+
+
+class Environment(Protocol):
+    """Optional extras: `num_tasks(split)`, `close()`, and `prompt`, a dict of defaults for the prompt settings.
+
+    Every info key is optional: `goal`, `actions`, `success`, `valid`, `state` and `expert_action`.
+    """
+
+    def reset(self, *, seed: int, options: Mapping[str, Any]) -> tuple[str, Info]: ...
+
+    def step(self, action: str, /) -> tuple[str, float, bool, bool, Info]: ...

@@ -1,0 +1,37 @@
+"""Products with narrow inputs and float32 results."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def einsum(spec: str, a: Array, b: Array, dtype: str) -> Array:
+    # Without HIGHEST, accelerators round float32 inputs too.
+    precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
+    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def linear(x: Array, weight: Array, dtype: str, layout: str = "io") -> Array:
+    """`x @ weight` for a weight of layout "io" or "oi".
+
+    Autodiff would multiply float32 cotangents and round the gradients to `dtype`; this rule does the reverse.
+    """
+    return einsum(f"...i,{layout}->...o", x, weight, dtype)
+
+
+def _forward(x: Array, weight: Array, dtype: str, layout: str) -> tuple[Array, tuple[Array, Array]]:
+    return linear(x, weight, dtype, layout), (x, weight)
+
+
+def _backward(dtype: str, layout: str, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    dx = einsum(f"...o,{layout}->...i", dy, weight, dtype)
+    left, right = (x, dy) if layout == "io" else (dy, x)
+    dw = einsum("na,nb->ab", left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1]), dtype)
+    return dx.astype(x.dtype), dw.astype(weight.dtype)
+
+
+linear.defvjp(_forward, _backward)
