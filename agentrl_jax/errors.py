@@ -10,4 +10,5 @@ class RunError(Exception):
 
 def nearest(word: object, choices: Iterable[str]) -> str:
     """A hint for a mistyped word."""
-    return f"did you mean {difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0)[0]!r}?"
+    by_lower = {choice.lower(): choice for choice in choices}
+    return f"did you mean {by_lower[difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=0)[0]]!r}?"

@@ -32,11 +32,18 @@ def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         return schema.model_validate(values)
     except ValidationError as error:
         known = dict(fields(schema, prefix))
-        raise RunError("\n".join(_explain(problem, known, prefix) for problem in error.errors())) from None
+        # A union reports once for each of its alternatives; the first is the one meant for a config.
+        problems = {_key(problem, known, prefix): problem for problem in reversed(error.errors())}
+        raise RunError("\n".join(_explain(key, problems[key], known) for key in reversed(problems))) from None
 
 
-def _explain(problem: Mapping[str, Any], known: dict[str, Any], prefix: str) -> str:
-    key, value = prefix + ".".join(map(str, problem["loc"])), problem["input"]
+def _key(problem: Mapping[str, Any], known: dict[str, Any], prefix: str) -> str:
+    key = prefix + ".".join(map(str, problem["loc"]))
+    return next((name for name in known if key.startswith(f"{name}.")), key)
+
+
+def _explain(key: str, problem: Mapping[str, Any], known: dict[str, Any]) -> str:
+    value = problem["input"]
     if problem["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:  # a mistyped section: suggest from the whole key
             part, value = next(iter(value.items()))

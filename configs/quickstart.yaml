@@ -1,5 +1,5 @@
 # A small real model learns a multi-turn errand on a CPU.
-iterations: 30
+iterations: 15
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: float32  # most CPUs have no bfloat16 products
@@ -24,5 +24,5 @@ optimizer:
 sampler:
   cache_tokens: 4096
 eval:
-  every: 10
+  every: 5
   episodes: 96

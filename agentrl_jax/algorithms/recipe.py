@@ -47,7 +47,9 @@ class Recipe:
 
 def step_table(episodes: Sequence[Episode]) -> Steps:
     """The episodes' turns as `Steps`. A group is a task here, even if two groups played the same one."""
-    rows = [(number, episode, t, turn) for number, episode in enumerate(episodes) for t, turn in enumerate(episode.turns)]
+    rows = [
+        (number, episode, t, turn) for number, episode in enumerate(episodes) for t, turn in enumerate(episode.turns)
+    ]
     return Steps.from_rows(
         task=[episode.job.group for _, episode, _, _ in rows],
         episode=[number for number, *_ in rows],

@@ -61,8 +61,10 @@ class Signature:
         return arrays, tuple(options)
 
     def _array(self, name: str, value: Any) -> Any:
-        if isinstance(value, jax.Array) or (type(value) is float and self.declared[name].kind == "Float"):
+        if isinstance(value, jax.Array):
             return value
+        if type(value) in (int, float) and self.declared[name].kind == "Float":
+            return float(self._option(name, value))  # as a Python number, it takes the other arrays' precision
         if self.declared[name] == ("Int", ("rows",)) and name.endswith("ids") and np.ndim(value) == 1:
             return label(value)  # JAX has no strings, and would narrow 64-bit ids until they collide
         array = np.asarray(value)
@@ -135,7 +137,8 @@ class Signature:
             if kind != "Float":
                 return x.astype(bool) if kind == "Bool" else x
             x = _widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
-            if dims == ("*#cells",) or ("mask" in self.declared and dims[:2] == self.declared["mask"].dims):
+            cells = self.declared["mask"].dims if "mask" in self.declared else ()
+            if dims == ("*#cells",) or (cells and dims[: len(cells)] == cells):
                 return _blank(_expand(x, np.ndim(mask)), mask)
             return _blank(x, real_rows)
 

@@ -1,11 +1,11 @@
 """The decorator that gives every kernel the same behaviour at its boundary."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -70,6 +70,9 @@ def kernel(function: Any = None, /, *, local: bool = False, grad: str = "") -> A
         padded = {name: x.pad(size) if isinstance(x, Steps) else pad_rows(x, size) for name, x in arrays.items()}
         return _map_rows(lambda x: _first_rows(x, rows), compiled(padded, options, None))
 
+    if "axis_name" not in signature.parameters:
+        axis = inspect.Parameter("axis_name", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=AxisName)
+        call.__signature__ = signature.signature.replace(parameters=[*signature.parameters.values(), axis])  # type: ignore[attr-defined]
     return call
 
 
@@ -113,8 +116,3 @@ def _with_auto_axes(function: Callable[[Arguments], R], arrays: Arguments) -> R:
         shapes = jax.eval_shape(jax.sharding.auto_axes(function, out_sharding=PartitionSpec()), arrays)
         specs = jax.tree.map(lambda x: PartitionSpec(*spec[: min(x.ndim, 1)]), shapes)
         return jax.sharding.auto_axes(function, out_sharding=specs)(arrays)
-
-
-def total(x: jax.Array, axis_name: AxisName) -> Any:
-    """The sum of all cells on all shards."""
-    return jnp.sum(x) if axis_name is None else jax.lax.psum(jnp.sum(x), axis_name)

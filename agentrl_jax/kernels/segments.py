@@ -63,10 +63,19 @@ class Groups(NamedTuple):
         variance = self.variance(x, ddof=ddof)
         return jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)  # a finite gradient at 0
 
+    def varies(self, x: Values) -> Flags:
+        """Whether the values differ by more than rounding.
+
+        Sums of the same rewards in another order differ in their last bits, and dividing by such a spread would
+        make a signal of order 1.
+        """
+        std = self.std(x, ddof=0)
+        return std > 2 * jnp.finfo(std.dtype).eps * jnp.abs(self.max(x))
+
     def normalize(self, x: Values, *, ddof: int = 1, eps: float = 1e-6) -> Values:
-        """`(x - mean) / (std + eps)`."""
-        std = self.std(x, ddof=ddof)
-        return self.center(x) / jnp.where(std > 0, std + eps, 1)
+        """`(x - mean) / (std + eps)`, and exactly 0 unless the group `varies`."""
+        varies = self.varies(x)
+        return jnp.where(varies, self.center(x), 0) / jnp.where(varies, self.std(x, ddof=ddof) + eps, 1)
 
     def softmax(self, x: Values) -> Values:
         """A distribution over each group's counted rows."""

@@ -174,8 +174,8 @@ def _numbers(name: str, column: Column) -> np.ndarray:
         raise ValueError(f"{name} must hold numbers: {error}") from None
     if values.ndim != 1:
         raise ValueError(f"{name} must have shape [rows], not {list(values.shape)}")
-    if len(bad := np.flatnonzero(~np.isfinite(values))):
-        raise ValueError(f"row {bad[0]}: {name} is {values[bad[0]]}, which is not finite")
+    if len(bad := np.flatnonzero(~(np.abs(values) <= np.finfo(np.float32).max))):
+        raise ValueError(f"row {bad[0]}: {name} is {values[bad[0]]}, which is not a finite float32")
     return values
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from agentrl_models import Weights
 from jax import Array
 
 from agentrl_jax.learner.settings import OptimizerSettings
-from agentrl_models import Weights
 
 
 class TrainState(NamedTuple):

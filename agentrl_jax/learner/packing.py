@@ -1,13 +1,14 @@
 """Laying turns out as rows of prefix trees, with terms that point at their nodes."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-
-from agentrl_jax.episodes import Turn
 from agentrl_models.decoder import candidate_table
 from agentrl_models.forest import common_prefix, merge, prefix_order
+
+from agentrl_jax.episodes import Turn
 
 TERMS_PER_NODE = 2  # fixed, so that a row's length alone decides its compiled shape
 _SHORTEST = 64
@@ -58,7 +59,7 @@ def _fill(
 ) -> list[list[int]]:
     """The turns of each row. `steps` is in prefix order, so a turn adds only what it does not share with the last."""
     lengths = [len(sequences[step]) for step in steps]
-    shared = [0] + [common_prefix(sequences[a], sequences[b]) for a, b in zip(steps, steps[1:], strict=False)]
+    shared = [0] + [common_prefix(sequences[a], sequences[b]) for a, b in pairwise(steps)]
     if rows > 1:  # a small batch is spread over the devices, not left on the first
         row_tokens = min(row_tokens, row_length((sum(lengths) - sum(shared)) // rows + max(lengths, default=0)))
     filled: list[list[int]] = []

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from agentrl_models import Decoder, Weights
+from agentrl_models.sharding import row_shards, sharding, weight_shardings
 from jax import Array
 from jax.sharding import Mesh
 
 from agentrl_jax.learner.packing import Rows, pack
 from agentrl_jax.learner.scoring import score
 from agentrl_jax.terms import Loss, Scored, Terms
-from agentrl_models import Decoder, Weights
-from agentrl_models.sharding import row_shards, sharding, weight_shardings
 
 
 class Scores(NamedTuple):
@@ -41,8 +41,10 @@ def _add(total: Weights, part: Weights) -> Weights:
 class Passes:
     """Compiled once for each row length. Only the architecture and options of `model` are kept, not its weights."""
 
-    def __init__(self, model: Decoder, losses: Sequence[Loss], mesh: Mesh, *, temperature: float, row_tokens: int) -> None:
-        self.losses, self.mesh, self._row_tokens = tuple(losses), mesh, row_tokens
+    def __init__(
+        self, model: Decoder, losses: Sequence[Loss], mesh: Mesh, *, temperature: float, row_tokens: int
+    ) -> None:
+        self.losses, self.mesh, self.row_tokens = tuple(losses), mesh, row_tokens
         self.shardings = weight_shardings(model.architecture, mesh)
         build = partial(Decoder, model.architecture, dtype=model.dtype, remat=model.remat)
 
@@ -93,7 +95,7 @@ class Passes:
         return Gradient(total, named, _collect(needed, results), int(nodes), tokens)
 
     def _micro_batches(self, terms: Terms, mask: np.ndarray) -> Iterator[tuple[Rows, Rows]]:
-        for rows in pack(terms.turns, mask, row_tokens=self._row_tokens, rows=row_shards(self.mesh)):
+        for rows in pack(terms.turns, mask, row_tokens=self.row_tokens, rows=row_shards(self.mesh)):
             candidates = jax.device_put(rows.candidates, sharding(self.mesh))
             yield rows, self._place(rows._replace(candidates=None))._replace(candidates=candidates)
 

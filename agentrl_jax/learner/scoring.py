@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from agentrl_models import Decoder
+from agentrl_models.decoder import distribution
 from jax import Array
 
 from agentrl_jax.learner.packing import Rows
-from agentrl_models import Decoder
-from agentrl_models.decoder import distribution
 
 _CHUNK_LOGITS = 1 << 25  # for each row: 128 MB in float32
 

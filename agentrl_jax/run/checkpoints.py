@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
+from agentrl_models import Architecture, Weights
+from agentrl_models.sharding import sharding, weight_shardings
 from jax.sharding import Mesh
 
 from agentrl_jax.algorithms.recipe import State
 from agentrl_jax.errors import RunError
 from agentrl_jax.learner.optimizer import TrainState
 from agentrl_jax.run.folder import RunFolder
-from agentrl_models import Architecture, Weights
-from agentrl_models.sharding import sharding, weight_shardings
 
 FORMAT = 1
 
@@ -35,7 +35,9 @@ def save(folder: RunFolder, iteration: int, state: TrainState, recipe_state: Sta
         raise RunError(f"could not save the checkpoint {path}: {error}") from error
     for old in folder.checkpoints()[:-keep]:
         # Renamed first, so that a kill never leaves half a checkpoint under a valid name.
-        shutil.rmtree(folder.checkpoint(old).rename(folder.checkpoint(old).with_suffix(".removed")))
+        folder.checkpoint(old).rename(folder.checkpoint(old).with_suffix(".removed"))
+    for leftover in [*path.parent.glob("*.removed"), *path.parent.glob("*.orbax-checkpoint-tmp*")]:
+        shutil.rmtree(leftover)
 
 
 def _load(folder: RunFolder, iteration: int, wanted: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -102,7 +102,9 @@ def _read_override(text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _takes_text(annotation: Any) -> bool:
-    return annotation is str or (get_origin(annotation) not in (list, dict) and any(map(_takes_text, get_args(annotation))))
+    return annotation is str or (
+        get_origin(annotation) not in (list, dict) and any(map(_takes_text, get_args(annotation)))
+    )
 
 
 def read_config(source: str = "quickstart", overrides: Sequence[str] = ()) -> Config:

@@ -14,6 +14,7 @@ from agentrl_jax.run.config import contradictions, read_config, to_yaml
 from agentrl_jax.run.schema import Config
 
 Metrics = dict[str, float]
+_MARKER = "agentrl-run"  # tells a run's files from another program's, and is the lock
 
 
 class RunFolder:
@@ -45,10 +46,10 @@ class RunFolder:
         done = max(self.checkpoints(), default=0)
         if self.path.is_file():
             raise RunError(f"run_dir {self.path} is a file")
-        if not self.model.is_dir():  # no run has started here
-            ours = [path.name for path in (self.config_file, self.metrics_file) if path.exists()]
-            if ours or done:
-                raise RunError(f"{self.path} is not a run's folder, but has {(ours or ['checkpoints'])[0]}; set run_dir")
+        if not (self.path / _MARKER).exists():
+            names = "config.yaml", "metrics.jsonl", "model", "checkpoints", "episodes"
+            if taken := [name for name in names if (self.path / name).exists()]:
+                raise RunError(f"{self.path} is not a run's folder, but has its own {taken[0]}; choose another run_dir")
         elif done or self.metrics():
             if changes := contradictions(read_config(str(self.config_file)), config):
                 raise RunError(f"{self.path} holds a different run: {'; '.join(changes)}. Choose another run_dir")
@@ -60,15 +61,12 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Keep a second run out for as long as this process lives."""
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
+        with (self.path / _MARKER).open("a") as marker:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise RunError(f"another run is training into {self.path}") from None
             yield
-        finally:
-            os.close(descriptor)
 
     def begin(self, config: Config, done: int) -> None:
         """Store the config, and drop the records of iterations after `done`, which are about to be played again."""

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-import jax
-
 import agentrl_models
+import jax
+from agentrl_models import Decoder, Weights
+from agentrl_models.huggingface import copy_metadata, locate, read_architecture
+from agentrl_models.sharding import make_mesh
+
 from agentrl_jax import runtime
 from agentrl_jax.algorithms.objective import Method, build_method
 from agentrl_jax.algorithms.recipe import State, assign_credit
@@ -23,9 +26,6 @@ from agentrl_jax.run.folder import Metrics, RunFolder
 from agentrl_jax.run.metrics import health, outcomes
 from agentrl_jax.run.schema import Config
 from agentrl_jax.sampler.runner import Sampler
-from agentrl_models import Decoder, Weights
-from agentrl_models.huggingface import copy_metadata, locate, read_architecture
-from agentrl_models.sharding import make_mesh
 
 _MOST_DIVERGED = 3  # iterations in a row
 

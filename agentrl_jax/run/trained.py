@@ -3,9 +3,12 @@
 from contextlib import closing
 from pathlib import Path
 
-import jax
-
 import agentrl_models
+import jax
+from agentrl_models import Decoder
+from agentrl_models.huggingface import check_empty, locate, read_architecture
+from agentrl_models.sharding import make_mesh
+
 from agentrl_jax import runtime
 from agentrl_jax.episodes import Episode
 from agentrl_jax.errors import RunError
@@ -14,9 +17,6 @@ from agentrl_jax.run.config import resolve
 from agentrl_jax.run.display import Display
 from agentrl_jax.run.folder import RunFolder
 from agentrl_jax.run.schema import Config
-from agentrl_models import Decoder
-from agentrl_models.huggingface import check_empty, locate, read_architecture
-from agentrl_models.sharding import make_mesh
 
 
 def load_model(folder: RunFolder, iteration: int | None = None, *, dtype: str = "bfloat16") -> Decoder:

@@ -7,10 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+from agentrl_models.huggingface import read_stop_ids
 from jinja2 import TemplateError
 
 from agentrl_jax.errors import RunError
-from agentrl_models.huggingface import read_stop_ids
 
 # A Unicode noncharacter. Text is cut here before it is encoded, so no token can span it.
 _CUT = "\ufdd0"

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, Float, Int
-
 from agentrl_models import Architecture, Decoder, Weights
 from agentrl_models.attention import attend, plan_tiles
 from agentrl_models.decoder import distribution
+from jax import Array
+from jaxtyping import Bool, Float, Int
 
 KEY_BLOCK = 64
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from agentrl_models import Architecture, Weights
+from agentrl_models.decoder import candidate_table
+from agentrl_models.forest import merge
 
 from agentrl_jax.errors import RunError
 from agentrl_jax.sampler import compute
 from agentrl_jax.sampler.cache import PrefixCache
 from agentrl_jax.sampler.reply import Reply
-from agentrl_models import Architecture, Weights
-from agentrl_models.decoder import candidate_table
-from agentrl_models.forest import merge
 
 _SMALLEST, _MOST_DRAWS = 8, 128
 

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-
 from agentrl_envs import BUILT_IN
+
 from agentrl_jax import plugins
 from agentrl_jax.episodes import Job
 from agentrl_jax.errors import RunError
@@ -93,7 +93,11 @@ class CheckedEnvironment:
             raise self._fault(f"gave the info {info!r:.200}, which is not a dict")
         actions, state, goal, success = (info.get(key) for key in ("actions", "state", "goal", "success"))
         actions = () if actions is None else actions
-        if isinstance(actions, str) or not all(isinstance(action, str) for action in actions):
+        if (
+            isinstance(actions, str)
+            or not isinstance(actions, Collection)
+            or not all(isinstance(action, str) for action in actions)
+        ):
             raise self._fault(f"gave the actions {actions!r:.200}, which are not a list of strings")
         try:
             key = text if state is None else state if isinstance(state, str) else _canonical(state)

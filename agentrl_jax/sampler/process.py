@@ -14,13 +14,13 @@ from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
+from agentrl_models import Weights
+from agentrl_models.huggingface import read_architecture
 
 from agentrl_jax.episodes import Job
 from agentrl_jax.errors import RunError
 from agentrl_jax.sampler.runner import Progress, Rollouts
 from agentrl_jax.sampler.settings import Setup
-from agentrl_models import Weights
-from agentrl_models.huggingface import read_architecture
 
 _ALIGNMENT = 4096  # aligned arrays reach a CPU device without a copy
 _START_SECONDS = 120

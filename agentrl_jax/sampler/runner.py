@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from agentrl_models import Weights
+from agentrl_models.decoder import inference_weights
+from agentrl_models.huggingface import read_architecture
 
 from agentrl_jax.episodes import Episode, Job, Turn
 from agentrl_jax.sampler.codec import Codec
@@ -16,9 +19,6 @@ from agentrl_jax.sampler.parsers import load_parser
 from agentrl_jax.sampler.prompts import Conversation, Prompter
 from agentrl_jax.sampler.reply import Reply, trie
 from agentrl_jax.sampler.settings import Setup
-from agentrl_models import Weights
-from agentrl_models.decoder import inference_weights
-from agentrl_models.huggingface import read_architecture
 
 Progress = Callable[[int], None]  # called often, with the number of finished episodes
 Play = Generator[Reply, None, Episode]  # yields each reply that it waits for
@@ -134,10 +134,16 @@ class InlineSampler:
                     dropped=prompt.dropped,
                 )
             )
-        causes = {"terminated": now.terminated, "truncated": now.truncated, "max_turns": len(turns) == rollout.max_turns}
+        causes = {
+            "terminated": now.terminated,
+            "truncated": now.truncated,
+            "max_turns": len(turns) == rollout.max_turns,
+        }
         end: Any = next((cause for cause, applies in causes.items() if applies), "context")
         success = sum(turn.reward for turn in turns) > 0 if success is None else success
-        return Episode(job=job, goal=goal, turns=tuple(turns), last_observation=now.observation, success=success, end=end)
+        return Episode(
+            job=job, goal=goal, turns=tuple(turns), last_observation=now.observation, success=success, end=end
+        )
 
     def _menu(self, actions: Sequence[str]) -> dict[tuple[int, ...], str]:
         """Each action by its ids. The terminator keeps "shelf 1" from being a prefix of "shelf 10"."""

@@ -124,7 +124,7 @@ def _refuse_unsupported(config: Mapping[str, Any], rope: Mapping[str, Any]) -> N
         )
     layer_types = config.get("layer_types") or []
     for name, value, supported in [
-        ("rotary scaling", rope.get("rope_type") or rope.get("type"), "default"),
+        *(("rotary scaling", rope.get(key), "default") for key in ("rope_type", "type")),
         ("partial_rotary_factor", rope.get("partial_rotary_factor") or config.get("partial_rotary_factor"), 1),
         ("hidden_act", config.get("hidden_act"), "silu"),
         ("use_sliding_window", config.get("use_sliding_window"), False),

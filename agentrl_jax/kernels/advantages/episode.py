@@ -28,8 +28,8 @@ def grpo(
 
     With `singleton="raw"` a group of one has mean 0 and std 1, as in verl.
 
-    >>> grpo([1, 0, 1, 5], [7, 7, 7, 2])
-    Array([ 0.577..., -1.154...,  0.577...,  0.  ...], dtype=float32)
+    >>> grpo([0, 1, 2, 5], [7, 7, 7, 2]).round(3).tolist()
+    [-1.0, 0.0, 1.0, 0.0]
     """
     groups = group(group_ids, mask=mask)
     advantage = groups.normalize(rewards, ddof=ddof, eps=eps) if normalize_std else groups.center(rewards)

@@ -19,16 +19,11 @@ def penalized(steps: Steps, scores: Values, invalid_penalty: float) -> Values:
     return jnp.where(steps.mask & ~steps.valid.astype(bool), scores - invalid_penalty, scores)
 
 
-def _deviation(groups: Groups, x: Values, mode: Mode, ddof: int, eps: float) -> tuple[Values, Values]:
-    """`x - mean`, and what the mode divides it by.
-
-    Sums of the same rewards in another order differ in their last bits. Such a group counts as tied, because
-    dividing by its spread would turn the rounding into a signal of order 1.
-    """
-    centred, std = groups.center(x), groups.std(x, ddof=ddof)
-    varies = std > 2 * jnp.finfo(centred.dtype).eps * jnp.abs(groups.max(x))
-    scale = jnp.where(varies, std + eps, 1) if mode == "mean_std_norm" else jnp.ones_like(std)
-    return jnp.where(varies, centred, 0), scale
+def deviation(groups: Groups, x: Values, mode: Mode, ddof: int, eps: float) -> tuple[Values, Values]:
+    """`x - mean`, and what the mode divides it by: 0 and 1 in a group that does not vary."""
+    varies = groups.varies(x)
+    scale = jnp.where(varies & (mode == "mean_std_norm"), groups.std(x, ddof=ddof) + eps, 1)
+    return jnp.where(varies, groups.center(x), 0), scale
 
 
 @kernel
@@ -67,10 +62,10 @@ def episode_advantage(
     tasks, totals = steps.group(), steps.totals()
     scores = penalized(steps, totals, invalid_penalty)
     if episode_stats == "rows":
-        centred, scale = _deviation(tasks, scores, mode, 1, eps)
+        centred, scale = deviation(tasks, scores, mode, 1, eps)
     else:
         tasks = tasks.counting(steps.turn == 0)
-        centred, scale = _deviation(tasks, totals, mode, 1, eps)
+        centred, scale = deviation(tasks, totals, mode, 1, eps)
         centred = penalized(steps, centred, invalid_penalty)
     if singleton == "raw":
         return jnp.where(tasks.size() == 1, scores / (1 + eps * (mode == "mean_std_norm")), centred / scale)
@@ -93,7 +88,7 @@ def step_advantage(
     [0.25, 0.0, -0.25]
     """
     returns = penalized(steps, steps.returns(gamma), invalid_penalty)
-    centred, scale = _deviation(steps.group(steps.state), returns, mode, 1, eps)
+    centred, scale = deviation(steps.group(steps.state), returns, mode, 1, eps)
     return centred / scale
 
 
@@ -150,11 +145,11 @@ def hgpo(
     returns = penalized(steps, steps.returns(gamma), invalid_penalty)
 
     def level(groups: Groups, x: Values, ddof: int, weight: float) -> tuple[Values, Values]:
-        centred, scale = _deviation(groups, x, mode, ddof, eps)
+        centred, scale = deviation(groups, x, mode, ddof, eps)
         counts = groups.size() > 1
         if skip_zero:
             counts &= jnp.abs(centred) > 1e-6 * groups.max(jnp.abs(x))
-        return jnp.where(counts, weight * centred / scale, 0), jnp.where(counts, weight, 0)
+        return jnp.where(counts, weight * centred / scale, 0), counts.astype(x.dtype) * weight
 
     previous, _ = steps.neighbour(-1)
     groups = steps.group(steps.state)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from agentrl_jax.kernels.contract import kernel, total
+from agentrl_jax.kernels.contract import kernel
+from agentrl_jax.kernels.losses.policy import ppo
+from agentrl_jax.kernels.losses.reductions import reduce
 from agentrl_jax.kernels.segments import token_mean
 from agentrl_jax.kernels.types import (
     AxisName,
@@ -89,3 +91,28 @@ def preference(
     """
     h = token_mean(logp - ref_logp, mask) if average else (logp - ref_logp).sum(axis=-1)
     return jnp.where(mask.any(axis=(1, 2)), jax.nn.softplus(beta * (h[:, 1] - h[:, 0])), 0)
+
+
+@kernel(grad="logp")
+def scope(
+    logp: Tokens,
+    old_logp: Tokens,
+    teacher_logp: Tokens,
+    student_weight: Values,
+    teacher_weight: Values,
+    correct: Flags,
+    mask: TokenMask,
+    *,
+    axis_name: AxisName = None,
+) -> Scalar:
+    """SCOPE's two paths (arXiv 2604.10688), with the weights of `credit.scope`.
+
+    `loss = token-mean over correct rows of -student_weight * logp`
+    `     + token-mean over all rows of PPO with A = teacher_weight * (teacher_logp - old_logp)`
+
+    >>> scope([[-1.0], [-1.0]], [[-1.0], [-1.0]], [[0.0], [-3.0]], [1, 0], [0, 1], [1, 0], [[1], [1]]).item()
+    2.0
+    """
+    imitation = reduce(-student_weight[:, None] * logp, mask & correct[:, None], axis_name=axis_name)
+    distillation = ppo(logp, old_logp, teacher_weight[:, None] * (teacher_logp - old_logp), mask)
+    return imitation + reduce(distillation, mask, axis_name=axis_name)

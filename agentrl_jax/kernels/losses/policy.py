@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from annotated_types import Ge, Gt
 from jax import Array
 
-from agentrl_jax.kernels.contract import kernel, total
+from agentrl_jax.kernels.contract import kernel
 from agentrl_jax.kernels.losses.reductions import segment_mean
+from agentrl_jax.kernels.shards import total
 from agentrl_jax.kernels.types import (
     AxisName,
     CellMask,
@@ -101,8 +102,8 @@ def dgpo(
 ) -> Cells:
     """DGPO's decoupled decay (arXiv 2603.14389): `f = w = r * (r / lo) ** n` in LN and `r * (hi / r) ** (1 / m)` in HP.
 
-    >>> dgpo([0.0, jnp.log(0.4)], [0.0, 0.0], [-1.0, -1.0], [1, 1])
-    Array([1. , 0.2], dtype=float32)
+    >>> dgpo([0.0, jnp.log(0.25)], [0.0, 0.0], [-1.0, -1.0], [1, 1], eps_low=0.5).round(3).tolist()
+    [1.0, 0.125]
     """
     x, lo, hi = _ratio(logp, old_logp, advantage), 1 - eps_low, 1 + eps_high
     low, high = x.r * (x.r / lo) ** n, x.r * (hi / x.r) ** (1 / m)

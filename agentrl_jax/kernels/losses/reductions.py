@@ -5,8 +5,9 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from agentrl_jax.kernels.contract import kernel, total
+from agentrl_jax.kernels.contract import kernel
 from agentrl_jax.kernels.segments import Groups, group, token_mean
+from agentrl_jax.kernels.shards import total
 from agentrl_jax.kernels.types import AxisName, CellMask, Cells, Positive, Scalar, TokenIds, TokenMask, Tokens
 
 Reduction = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "fixed-length", "action-mean"]
@@ -46,10 +47,12 @@ def reduction_weights(
     [[0.5, 0.0], [0.25, 0.25]]
     """
     ones = mask.astype(float)
+    if actions is not None and actions.shape != mask.shape:
+        raise ValueError(f"actions has shape {list(actions.shape)}, but mask has {list(mask.shape)}")
     if reduction == "token-mean":
         return ones / jnp.maximum(total(mask, axis_name), 1)
-    if mask.ndim != 2 or (actions is not None and actions.shape != mask.shape):
-        raise ValueError(f"{reduction} needs mask, and actions if given, of one shape [rows, tokens]: not {mask.shape}")
+    if mask.ndim != 2:
+        raise ValueError(f"for {reduction}, mask must have shape [rows, tokens], not {list(mask.shape)}")
     if reduction == "action-mean" and actions is not None:
         groups = row_groups(actions, mask & (actions >= 0))
         count = total(groups.mask & (groups.ids == jnp.arange(mask.shape[1])), axis_name)

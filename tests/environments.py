@@ -1,0 +1,58 @@
+"""Environments as a user would write them, sound and broken. Runs load them by file name."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+
+class Doors:
+    """Two choices; "right" twice wins."""
+
+    def __init__(self, menu: bool = True, turns: int = 2, text: str = "door"):
+        self.menu, self.turns, self.text = menu, turns, text
+
+    def num_tasks(self, split):
+        return 5 if split == "train" else 2
+
+    def reset(self, *, seed, options):
+        self.task, self.taken = options["task"], []
+        return self.look()
+
+    def look(self):
+        return f"{self.text} {self.task} {len(self.taken)}", {"actions": ["left", "right"]} if self.menu else {}
+
+    def step(self, action):
+        self.taken.append(action)
+        done = len(self.taken) == self.turns
+        won = all(a == "right" for a in self.taken) if self.menu else len(action) % 2
+        text, info = self.look()
+        return text, float(done and won), done, False, info
+
+
+class Shelves:
+    def reset(self, *, seed, options):
+        return "shelf", {"actions": ["shelf 1", "shelf 10", "shelf 100"]}
+
+    def step(self, action):
+        return action, 0, False, False, {"actions": ["go to bed"]}
+
+
+class Faulty(Doors):
+    """Leaves the id of its process and of a helper process in `log`, and then fails."""
+
+    def __init__(self, fault: str, log: str):
+        super().__init__()
+        self.fault, self.log = fault, Path(log)
+
+    def step(self, action):
+        if not self.log.exists():
+            self.log.write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '300']).pid}")
+        if self.fault == "raise":
+            raise KeyError("no such door")
+        if self.fault == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "stall":
+            time.sleep(300)
+        return "door", float("nan"), False, False, {}

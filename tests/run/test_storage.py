@@ -1,0 +1,100 @@
+import gzip
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from agentrl_models.sharding import make_mesh, weight_shardings
+
+from agentrl_jax.episodes import read_episodes, write_episodes
+from agentrl_jax.errors import RunError
+from agentrl_jax.learner.optimizer import initial_state
+from agentrl_jax.run import checkpoints
+from agentrl_jax.run.folder import RunFolder
+from agentrl_jax.run.tasks import evaluation_jobs, training_jobs, training_tasks
+from tests import tiny
+
+
+def test_episodes_read_back_whole(tmp_path):
+    turns = [
+        tiny.turn([1, 2], [3], text="é\u2028\udcff", logp=np.float32([-0.1]), allowed=((3, 4),), reward=0.1),
+        tiny.turn([1, 2, 3, 5], [6, 7], action_span=(1, 2)),
+        tiny.turn([1, 9], [2]),
+    ]
+    episodes = [tiny.episode(turns), tiny.episode([], group=1)]
+    write_episodes(tmp_path / "e.jsonl.gz", episodes)
+
+    def plain(episodes):
+        return [vars(episode) | {"turns": list(map(vars, episode.turns))} for episode in episodes]
+
+    np.testing.assert_equal(plain(read_episodes(tmp_path / "e.jsonl.gz")), plain(episodes))
+
+
+def test_episodes_of_a_later_format_are_refused(tmp_path):
+    (tmp_path / "e.jsonl.gz").write_bytes(gzip.compress(b'{"format": 2}\n'))
+    with pytest.raises(RunError, match="format 2"):
+        read_episodes(tmp_path / "e.jsonl.gz")
+
+
+def state_on(mesh):
+    return initial_state(jax.device_put(tiny.weights(), weight_shardings(tiny.ARCHITECTURE, mesh)))
+
+
+def test_a_checkpoint_from_four_devices_loads_on_two_with_the_recipe_s_state(tmp_path):
+    four, two = make_mesh(jax.devices()[:4], fsdp=4), make_mesh(jax.devices()[:2], tensor=2)
+    initial = {"count": 0, "buffer": np.zeros(0), "empty": np.zeros((0, 3), bool), "head": (jnp.zeros(2),)}
+    grown = initial | {"count": 2**40, "buffer": np.array([0.1, 0.2]), "head": (jnp.ones(2),)}
+    checkpoints.save(RunFolder(tmp_path), 3, state_on(four), grown, keep=1)
+    state, recipe_state = checkpoints.load(RunFolder(tmp_path), 3, tiny.ARCHITECTURE, two, initial)
+    np.testing.assert_equal(jax.device_get(state), jax.device_get(state_on(four)))
+    assert jax.tree.map(lambda x: x.sharding, state) == jax.tree.map(lambda x: x.sharding, state_on(two))
+    np.testing.assert_equal(jax.device_get(recipe_state), jax.device_get(grown))
+    assert jax.tree.map(type, recipe_state) == jax.tree.map(type, grown)
+
+
+def test_a_failed_save_is_reported_and_the_checkpoint_before_still_loads(tmp_path, monkeypatch):
+    folder, mesh = RunFolder(tmp_path), make_mesh(jax.devices()[:1])
+    for iteration in (1, 2, 3):
+        checkpoints.save(folder, iteration, state_on(mesh), (), keep=2)
+
+    def full(*args):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"could not save.*No space left"):
+        patch.setattr(os, "rename", full)
+        checkpoints.save(folder, 4, state_on(mesh), (), keep=2)
+    assert folder.checkpoints() == [2, 3]
+    np.testing.assert_equal(
+        jax.device_get(checkpoints.load_weights(folder, 3, tiny.ARCHITECTURE, mesh)), tiny.weights()
+    )
+    checkpoints.save(folder, 4, state_on(mesh), (), keep=2)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["000003", "000004"]
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    folder, mesh = RunFolder(tmp_path), make_mesh(jax.devices()[:1])
+    checkpoints.save(folder, 1, state_on(mesh), (), keep=1)
+    for path in filter(Path.is_file, (folder.checkpoint(1) / "weights").rglob("d/*")):
+        os.truncate(path, 10)
+    with pytest.raises(RunError, match=r"cannot load the checkpoint .*000001"):
+        checkpoints.load_weights(folder, 1, tiny.ARCHITECTURE, mesh)
+
+
+def test_every_task_is_played_once_in_each_shuffled_pass():
+    order = [task for iteration in range(1, 8) for task in training_tasks(0, iteration, 3, 7)]
+    passes = [order[start : start + 7] for start in (0, 7, 14)]
+    assert all(sorted(one) == list(range(7)) for one in passes)
+    assert passes[0] != passes[1]
+
+
+def test_a_group_shares_its_task_and_seed_and_evaluation_shares_neither():
+    jobs = training_jobs(0, 1, [4, 4], [2, 3])
+    assert (len({(job.task, job.seed) for job in jobs}), len({job.key for job in jobs})) == (2, 5)
+    held_out = evaluation_jobs(0, "test", 4, 100)
+    assert [(job.task, job.seed) for job in held_out] == [
+        (job.task, job.seed) for job in evaluation_jobs(1, "test", 4, 100)
+    ]
+    assert [job.task for job in held_out] == [0, 25, 50, 75]
+    assert min(job.seed for job in held_out) > max(job.seed for job in jobs)
