@@ -109,5 +109,5 @@ def _episode(record: dict[str, Any]) -> Episode:
         turn["allowed"] = turn["allowed"] and tuple(map(tuple, turn["allowed"]))
         turns.append(Turn(**turn))
         before = np.concatenate([turn["prompt"], turn["reply"]])
-    job = Job(**record["job"] | {"key": tuple(record["job"]["key"])})
-    return Episode(**record | {"job": job, "turns": tuple(turns)})
+    record["job"], record["turns"] = Job(**record["job"] | {"key": tuple(record["job"]["key"])}), tuple(turns)
+    return Episode(**record)

@@ -55,7 +55,10 @@ def step_table(episodes: Sequence[Episode]) -> Steps:
         episode=[number for number, *_ in rows],
         turn=[t for _, _, t, _ in rows],
         success=[episode.success for _, episode, _, _ in rows],
-        **{name: [getattr(turn, name) for *_, turn in rows] for name in ("state", "reward", "valid", "action")},
+        state=[turn.state for *_, turn in rows],
+        reward=[turn.reward for *_, turn in rows],
+        valid=[turn.valid for *_, turn in rows],
+        action=[turn.action for *_, turn in rows],
     )
 
 

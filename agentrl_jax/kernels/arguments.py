@@ -138,8 +138,8 @@ class Signature:
                 return x.astype(bool) if kind == "Bool" else x
             x = _widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
             cells = self.declared["mask"].dims if "mask" in self.declared else ()
-            if dims == ("*#cells",) or (cells and dims[: len(cells)] == cells):
-                return _blank(_expand(x, np.ndim(mask)), mask)
+            if mask is not None and (dims == ("*#cells",) or (cells and dims[: len(cells)] == cells)):
+                return _blank(_expand(x, mask.ndim), mask)
             return _blank(x, real_rows)
 
         return {name: prepare(name, x) for name, x in arrays.items()}

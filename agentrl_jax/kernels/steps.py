@@ -1,7 +1,9 @@
 """The credit table: one row for each turn of each episode."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+import struct
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,11 +17,12 @@ from agentrl_jax.kernels.types import Flags, Ids, Values
 Column = Any  # a list, an array or a data frame's column
 
 
-def label(ids: Iterable[Hashable]) -> np.ndarray:
-    """Any hashable ids as int32: the index of each id's first occurrence."""
-    first: dict[Hashable, int] = {}
+def label(ids: Column) -> np.ndarray:
+    """Any hashable ids as int32, numbered from 0 in order of first appearance."""
+    numbers: defaultdict[Hashable, int] = defaultdict(itertools.count().__next__)
     values = ids.tolist() if hasattr(ids, "tolist") else ids
-    return np.fromiter(map(first.setdefault, values, itertools.count()), np.int32)
+    # struct converts Python integers faster than NumPy does, and this is most of the time from strings to credit.
+    return np.frombuffer(struct.pack(f"{len(values)}i", *map(numbers.__getitem__, values)), np.int32).copy()
 
 
 def bucket(rows: int) -> int:
@@ -84,7 +87,10 @@ class Steps:
             if column is not None and len(column) != len(task):
                 raise ValueError(f"{name} has {len(column)} rows, but task has {len(task)}")
         tasks = _ids("task", task)
-        episodes = label(tasks.astype(np.int64) * len(tasks) + _ids("episode", episode))
+        episodes, task_of = _ids("episode", episode), np.zeros_like(tasks)
+        task_of[episodes] = tasks
+        if (task_of[episodes] != tasks).any():  # tasks reuse each other's episode ids
+            episodes = label(tasks.astype(np.int64) * len(tasks) + episodes)
         turns = _checked_turns(_numbers("turn", turn), episodes, episode)
         if similarity is None:
             states = _ids("state", state)

@@ -88,11 +88,11 @@ class Passes:
             del part
             sums += jax.device_get(losses)  # also keeps the devices from queueing a gradient for every micro-batch
             results.append((rows, scores))
-            nodes += np.count_nonzero(rows.end)
+            nodes += int(np.count_nonzero(rows.end))
             progress()
         named = {loss.name: float(value) for loss, value in zip(self.losses, sums, strict=True)}
         tokens = sum(len(t.prompt) + len(t.reply) for t, row in zip(terms.turns, needed, strict=True) if row.any())
-        return Gradient(total, named, _collect(needed, results), int(nodes), tokens)
+        return Gradient(total, named, _collect(needed, results), nodes, tokens)
 
     def _micro_batches(self, terms: Terms, mask: np.ndarray) -> Iterator[tuple[Rows, Rows]]:
         for rows in pack(terms.turns, mask, row_tokens=self.row_tokens, rows=row_shards(self.mesh)):

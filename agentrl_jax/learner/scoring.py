@@ -71,7 +71,8 @@ def _backward(temperature: float, dtype: str, saved: tuple, cotangents: Any) -> 
         return _put(gradients[0], d_hidden, index, size), gradients[1] + d_head
 
     zeros = jnp.zeros_like(hidden), jnp.zeros_like(head)
-    return *jax.lax.fori_loop(0, -(-labels[2] // size), add, zeros), None
+    d_hidden, d_head = jax.lax.fori_loop(0, -(-labels[2] // size), add, zeros)
+    return d_hidden, d_head, None
 
 
 _output_layer.defvjp(_forward, _backward)

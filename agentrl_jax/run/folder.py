@@ -53,7 +53,10 @@ class RunFolder:
         elif done or self.metrics():
             if changes := contradictions(read_config(str(self.config_file)), config):
                 raise RunError(f"{self.path} holds a different run: {'; '.join(changes)}. Choose another run_dir")
-            if config.iterations < (reached := done or len(self.metrics())):
+            reached = done or len(self.metrics())
+            if config.iterations == reached and not config.checkpoint.every:
+                return reached  # it is complete, and playing it again would only overwrite it
+            if config.iterations < reached:
                 raise RunError(f"{self.path} is at iteration {reached}, past iterations={config.iterations}")
         return done
 

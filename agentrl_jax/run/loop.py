@@ -41,13 +41,13 @@ def train(config: Config, display: Display | None = None) -> Result:
     config, display = resolve(config), display or Display(quiet=True)
     method = build_method(config.algorithm, max_length=config.rollout.max_new_tokens)
     folder = RunFolder(str(config.run_dir))
-    folder.check(config)
+    done = folder.check(config)
     runtime.configure()
     display.status(f"loading {config.model.name}")
-    base = folder.model if folder.checkpoints() else locate(config.model.name, weights=False)
+    base = folder.model if done else locate(config.model.name, weights=False)
     read_architecture(base)
     with folder.claimed():
-        done = folder.check(config)
+        done = folder.check(config)  # again, now that no other run can change the folder
         if not done:
             copy_metadata(base, folder.model)
         folder.begin(config, done)

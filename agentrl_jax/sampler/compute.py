@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from agentrl_models import Architecture, Decoder, Weights
 from agentrl_models.attention import attend, plan_tiles
 from agentrl_models.decoder import distribution
@@ -22,12 +23,12 @@ class Memory(NamedTuple):
 class Work(NamedTuple):
     """New tokens, and all of their ancestors as keys, each in depth-first order."""
 
-    tokens: Int[Array, "new"]
-    positions: Int[Array, "new"]
-    slots: Int[Array, "new"]  # past the cache's end for padding
-    keys: Int[Array, "slots"]
-    first: Int[Array, "slots"]  # the new tokens from `first` up to `end` see the key
-    end: Int[Array, "slots"]
+    tokens: Int[np.ndarray, "new"]
+    positions: Int[np.ndarray, "new"]
+    slots: Int[np.ndarray, "new"]  # past the cache's end for padding
+    keys: Int[np.ndarray, "slots"]
+    first: Int[np.ndarray, "slots"]  # the new tokens from `first` up to `end` see the key
+    end: Int[np.ndarray, "slots"]
 
 
 def empty_memory(architecture: Architecture, slots: int, dtype: str) -> Memory:
@@ -38,7 +39,7 @@ def empty_memory(architecture: Architecture, slots: int, dtype: str) -> Memory:
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def forward(architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work) -> Memory:
     count = len(work.tokens)
-    tiles = plan_tiles(work.first, work.end, count, min(max(count // 8, 8), 64), KEY_BLOCK)
+    tiles = plan_tiles(jnp.asarray(work.first), jnp.asarray(work.end), count, min(max(count // 8, 8), 64), KEY_BLOCK)
     keys = work.keys.reshape(-1, KEY_BLOCK)
 
     def attention(q: Array, k: Array, v: Array, layer: Array, kv: Array) -> tuple[Array, Array]:
@@ -51,7 +52,7 @@ def forward(architecture: Architecture, dtype: str, weights: Weights, memory: Me
         return attend(q, fetch, tiles, architecture.kv_heads, dtype)[0], kv
 
     model = Decoder(architecture, weights, dtype=dtype)
-    hidden, kv = model.transform(work.tokens, work.positions, attention, memory.kv)
+    hidden, kv = model.transform(jnp.asarray(work.tokens), jnp.asarray(work.positions), attention, memory.kv)
     return Memory(kv, memory.hidden.at[work.slots].set(hidden.astype(dtype), mode="drop"))
 
 

@@ -1,7 +1,6 @@
 """The boundary to a user's environment: every call is checked, and every fault is named."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +13,8 @@ from agentrl_jax.episodes import Job
 from agentrl_jax.errors import RunError
 from agentrl_jax.sampler.settings import EnvSettings
 from agentrl_jax.settings import options
+
+_MOST_REWARD = 1e12  # sums of their squares must fit in float32
 
 
 class Outcome(NamedTuple):
@@ -87,8 +88,10 @@ class CheckedEnvironment:
     def _outcome(self, text: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Outcome:
         if not isinstance(text, str):
             raise self._fault(f"gave the observation {text!r:.200}, which is not text")
-        if not hasattr(reward, "__float__") or np.ndim(reward) or not math.isfinite(reward):
-            raise self._fault(f"paid the reward {reward!r}, which is not a finite number")
+        if not hasattr(reward, "__float__") or np.ndim(reward) or not abs(float(reward)) <= _MOST_REWARD:
+            raise self._fault(
+                f"paid the reward {reward!r}, which is not a finite number of size up to {_MOST_REWARD:g}"
+            )
         if not isinstance(info, Mapping):
             raise self._fault(f"gave the info {info!r:.200}, which is not a dict")
         actions, state, goal, success = (info.get(key) for key in ("actions", "state", "goal", "success"))

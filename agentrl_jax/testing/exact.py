@@ -125,9 +125,8 @@ def measure(
     left_out = np.array([statistics(np.delete(blocks, block, axis=0)) for block in range(_BLOCKS)])
     margin = _T_QUANTILE * np.sqrt((_BLOCKS - 1) * left_out.var(axis=0))
     table = np.stack([estimate, estimate - margin, estimate + margin], axis=1)
-    cosine, scale, variance = (
-        Interval(*row) for row in np.clip(table, [[-1], [-np.inf], [0]], [[1], [np.inf], [np.inf]]).tolist()
-    )
+    table[0], table[2] = np.clip(table[0], -1, 1), np.maximum(table[2], 0)
+    cosine, scale, variance = (Interval(*row) for row in table.tolist())
     mean, variances, count = moments(blocks)
     return Measurement(
         cosine, scale, variance, *(x.reshape(mdp.logits.shape) for x in (mean, np.sqrt(variances / count)))

@@ -1,6 +1,6 @@
 """Small MDPs whose policy gradient is known exactly. Each function builds one for a horizon."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -86,7 +86,7 @@ def noisy(horizon: int) -> MDP:
     """Every turn pays 0.5 more for the second action, under Gaussian noise of standard deviation 1."""
     mdp = _blank(horizon, 1)
     mdp.reward[..., 1] = 0.5
-    return MDP(**vars(mdp) | {"noise": 1.0})
+    return replace(mdp, noise=1.0)
 
 
 def cliff(horizon: int) -> MDP:

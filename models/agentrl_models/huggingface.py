@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -32,6 +33,13 @@ METADATA = [
 INDEX = "model.safetensors.index.json"
 
 
+class _Quiet(tqdm):
+    """No progress bar."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 def locate(source: Source, *, weights: bool = True) -> Path:
     """The folder of a local model, or of a hub model after downloading what is not cached."""
     folder = Path(source).expanduser()
@@ -39,7 +47,7 @@ def locate(source: Source, *, weights: bool = True) -> Path:
         return folder
     patterns = [*METADATA, INDEX, "model*.safetensors"] if weights else METADATA
     try:
-        return Path(snapshot_download(str(source), allow_patterns=patterns))
+        return Path(snapshot_download(str(source), allow_patterns=patterns, tqdm_class=None if weights else _Quiet))
     except (OSError, ValueError) as error:
         raise ModelError(f"{str(source)!r} is not a folder, and the hub did not serve it: {error}") from error
 
@@ -76,7 +84,7 @@ def _open_tensors(folder: Path) -> dict[str, Any]:
     """The open file of each tensor in the folder."""
     sharded = (folder / INDEX).exists() and not (folder / "model.safetensors").exists()
     names = set(_read_json(folder / INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
-    files = {}
+    files: dict[str, Any] = {}
     for name in sorted(names):
         try:
             file = safe_open(folder / name, framework="numpy")

@@ -157,7 +157,7 @@ def test_factor_distill(x):
 
 @cases("ocsd")
 def test_ocsd(x):
-    turn = np.arange(len(x.traj_id)) - label(x.traj_id)
+    turn = np.concatenate([np.arange(length) for length in np.bincount(label(x.traj_id))])
     steps = Steps.from_rows(task=x.traj_id, episode=x.traj_id, turn=turn, state=turn, reward=0 * turn)
     selected = credit.ocsd_select(
         steps, x.advantage, x.future_len, x.old_logp, x.mask, ratio=x.params["top_step_ratio"]

@@ -136,6 +136,8 @@ def test_free_text_in_bfloat16_on_a_mesh_without_evaluations_or_checkpoints(smal
     assert [(line["learner/updates"], line["sampler/constrained"]) for line in lines] == [(2, 0)] * 2
     assert max(line["sampler/logp_gap"] for line in lines) < 0.02
     assert not RunFolder(tmp_path).checkpoints()
+    assert "Training success" in invoke("train", *small, *words.split(), f"run_dir={tmp_path}").stdout
+    assert RunFolder(tmp_path).metrics() == lines  # with their timings, so it was not played again
     assert not any(key.startswith("eval") for line in lines for key in line)
 
 
