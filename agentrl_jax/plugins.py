@@ -15,10 +15,8 @@ from agentrl_jax.errors import RunError, nearest
 
 def check_name(name: str, built_in: Mapping[str, str], key: str) -> None:
     if ":" not in name and name not in built_in:
-        raise RunError(
-            f"{key}={name!r} is not built in; {nearest(name, built_in)} "
-            "Name your own as package.module:Name or path/file.py:Name"
-        )
+        hint = f"is not built in; {nearest(name, built_in)}" if built_in else "has no colon."
+        raise RunError(f"{key}={name!r} {hint} Name your own as package.module:Name or path/file.py:Name")
 
 
 def anchored(name: str, folder: Path) -> str:

@@ -2,12 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jax import Array
 
 from agentrl_jax.episodes import Episode, Turn
+
+
+class Scores(NamedTuple):
+    """What a pass without gradient found. The token arrays are [steps, tokens] on the host, and 0 outside `mask`."""
+
+    logp: np.ndarray
+    entropy: np.ndarray
+    mask: np.ndarray
+    hidden: np.ndarray | None = None  # if asked for, [scored tokens, hidden], in the order of `logp[mask]`
+
+
+class Teacher(NamedTuple):
+    """A distribution over the vocabulary for each of some terms, held as hidden states and an output layer."""
+
+    hidden: np.ndarray
+    head: Array
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -17,11 +33,14 @@ class Terms:
     turns: Sequence[Turn]
     group: np.ndarray
     episode: np.ndarray
+    unit: np.ndarray  # rows that share it stay in one mini-batch
+    aside: np.ndarray  # the row is text that was not an action, and only a recipe's own losses weigh it
     mask: np.ndarray  # the tokens that the policy chose
     is_action: np.ndarray  # as against reasoning
     old_logp: np.ndarray
     coefficient: np.ndarray
     signals: dict[str, np.ndarray] = field(default_factory=dict)  # further token arrays, such as "ref_logp"
+    teacher: Teacher | None = None
 
     @classmethod
     def from_episodes(cls, episodes: Sequence[Episode]) -> Self:
@@ -39,6 +58,8 @@ class Terms:
             turns=turns,
             group=np.repeat([episode.job.group for episode in episodes], lengths),
             episode=np.repeat(np.arange(len(episodes)), lengths),
+            unit=np.arange(len(turns)),
+            aside=np.zeros(len(turns), bool),
             mask=mask,
             is_action=is_action & mask,
             old_logp=logp,
@@ -48,13 +69,42 @@ class Terms:
     def __len__(self) -> int:
         return len(self.turns)
 
+    @property
+    def acted(self) -> np.ndarray:
+        """The mask, without the asides."""
+        return self.mask & ~self.aside[:, None]
+
     def select(self, rows: np.ndarray) -> Self:
-        arrays = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        arrays: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         signals = {name: x[rows] for name, x in self.signals.items()}
-        return type(self)(turns=[self.turns[row] for row in rows], signals=signals, **arrays)
+        return replace(self, turns=[self.turns[row] for row in rows], signals=signals, **arrays)
 
     def with_signals(self, **signals: np.ndarray) -> Self:
         return replace(self, signals=self.signals | signals)
+
+    def with_teacher(self, scores: Scores, head: Array) -> Self:
+        """Terms whose losses get `teacher_kl`, at the tokens of `scores`."""
+        assert scores.hidden is not None, "the teacher's scores need hidden=True"
+        places = np.zeros(scores.mask.shape, np.int32)
+        places[scores.mask] = np.arange(len(scores.hidden))
+        return replace(self.with_signals(teacher_place=places), teacher=Teacher(scores.hidden, head))
+
+    def with_asides(self, other: "Terms") -> Self:
+        """These terms and then `other`, as asides. A signal that one side lacks is 0 there."""
+        width = max(self.mask.shape[1], other.mask.shape[1])
+        other = replace(other, aside=~other.aside, unit=other.unit + len(self), episode=other.episode + len(self))
+
+        def joined(*parts: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.pad(x, [(0, 0), (0, width - x.shape[1])]) if x.ndim == 2 else x for x in parts])
+
+        arrays: dict[str, Any] = {
+            name: joined(x, vars(other)[name]) for name, x in vars(self).items() if isinstance(x, np.ndarray)
+        }
+        signals = {
+            name: joined(*(side.signals.get(name, np.zeros_like(side.mask)) for side in (self, other)))
+            for name in self.signals | other.signals
+        }
+        return replace(self, turns=[*self.turns, *other.turns], signals=signals, **arrays)
 
 
 class Scored(NamedTuple):
@@ -69,6 +119,7 @@ class Scored(NamedTuple):
     step: Array  # tells turns apart
     episode: Array
     signals: dict[str, Array]
+    teacher_kl: Array  # KL(teacher, policy) over all allowed tokens; 0 if the terms have no teacher
 
 
 class Loss(NamedTuple):

@@ -1,5 +1,6 @@
 """Environments as a user would write them, sound and broken. Runs load them by file name."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -29,6 +30,43 @@ class Doors:
         won = all(a == "right" for a in self.taken) if self.menu else len(action) % 2
         text, info = self.look()
         return text, float(done and won), done, False, info
+
+
+class Guided(Doors):
+    def look(self):
+        text, info = super().look()
+        return text, info | {"expert_action": "right", "state": (self.task, *self.taken)}
+
+
+class Drifting(Guided):
+    """No two episodes of an instance reach the same state, whatever their actions."""
+
+    resets = itertools.count()
+
+    def reset(self, *, seed, options):
+        self.drift = next(self.resets)
+        return super().reset(seed=seed, options=options)
+
+    def look(self):
+        text, info = super().look()
+        return text, info | {"state": (info["state"], self.drift * len(self.taken))}
+
+
+class Uncounted:
+    __init__, reset, step = Doors.__init__, Doors.reset, Doors.step
+
+
+class Mailer(Guided):
+    side_effects = True
+
+
+class SavingMailer(Mailer):
+    def snapshot(self):
+        return self.task, tuple(self.taken)
+
+    def restore(self, snapshot):
+        self.task, self.taken = snapshot[0], list(snapshot[1])
+        return self.look()
 
 
 class Shelves:

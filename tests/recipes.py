@@ -1,4 +1,4 @@
-"""A recipe as a user would write it. Runs load it by file name."""
+"""Recipes, kernels and a judge as a user would write them. Runs load them by file name."""
 
 import numpy as np
 
@@ -7,12 +7,34 @@ from agentrl_jax.algorithms.recipe import Recipe
 
 def running_baseline(*, rate: float = 0.5):
     """Its baseline and its group sizes both depend on its state."""
-    return Recipe(
-        state={"baseline": 0.0, "seen": np.zeros(0, int)},
-        plan=lambda state, tasks, size: [size + (task in state["seen"]) for task in tasks],
-        advantage=lambda batch: batch.steps.totals() - batch.state["baseline"] - 0.1,
-        next_state=lambda batch: {
-            "baseline": float(rate * batch.state["baseline"] + batch.steps.reward.mean()),
-            "seen": np.union1d(batch.state["seen"], [episode.job.task for episode in batch.episodes]),
-        },
+
+    def plan(batch):
+        tasks, size = batch.trainer.draw_tasks(), batch.trainer.facts.group_size
+        sizes = [size + (task in batch.state["seen"]) for task in tasks]
+        batch.state["seen"] = np.union1d(batch.state["seen"], tasks)
+        return batch.trainer.play(tasks, sizes)
+
+    def advantage(batch):
+        baseline = batch.state["baseline"]
+        batch.state["baseline"] = float(rate * baseline + batch.steps.reward.mean())
+        return batch.steps.totals() - baseline - 0.1
+
+    return Recipe(plan=plan, advantage=advantage, state={"baseline": 0.0, "seen": np.zeros(0, int)})
+
+
+def centred(rewards, groups, *, scale: float = 1.0):
+    return scale * np.array(
+        [reward - rewards[groups == group].mean() for reward, group in zip(rewards, groups, strict=True)]
     )
+
+
+def forgetful():
+    def advantage(batch):
+        batch.state["new"] = 1
+        return batch.steps.reward
+
+    return Recipe(advantage=advantage)
+
+
+def by_length(episode, reflection):
+    return len(reflection)

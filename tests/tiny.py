@@ -44,7 +44,7 @@ def weights(seed=0):
     }
 
 
-def write_model(folder):
+def write_model(folder, layers=2):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -57,11 +57,11 @@ def write_model(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     names = {"eos_token": special[2], "pad_token": special[0], "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(names | {"chat_template": TEMPLATE}))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, END_OF_TEXT]}))
     tensors = {}
     for value, tensor in zip(weights().values(), ARCHITECTURE.tensors().values(), strict=True):
-        for layer, part in enumerate([x.T for x in value] if tensor.stacked else [value]):
+        for layer, part in enumerate([x.T for x in value[:layers]] if tensor.stacked else [value]):
             tensors[tensor.source.format(layer)] = np.ascontiguousarray(part)
     save_file(tensors, folder / "model.safetensors")
     return folder

@@ -6,7 +6,6 @@ from pydantic import Field, NonNegativeFloat
 
 from agentrl_jax.settings import Settings
 
-RECIPES = {name: f"agentrl_jax.algorithms.grouped:{name}" for name in ("grpo", "gigpo")}
 LOSSES = {
     name: f"agentrl_jax.kernels.losses:{name}"
     for name in ("ppo", "dgpo", "maspo", "gppo", "ce_gppo", "aspo", "gspo", "cispo", "sapo")
@@ -15,7 +14,7 @@ LOSSES = {
 
 class AlgorithmSettings(Settings):
     name: str = "gigpo"
-    """`grpo`, `gigpo`, or `path/file.py:function` that returns a `Recipe`."""
+    """One of `agentrl-jax methods`, or `path/file.py:function`: an advantage kernel, or a maker of a `Recipe`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """The method's options, such as `gamma`."""
     loss: str | None = None

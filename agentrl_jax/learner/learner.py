@@ -8,21 +8,22 @@ import numpy as np
 from agentrl_jax.kernels.losses import importance_weights
 from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.optimizer import TrainState
-from agentrl_jax.learner.passes import Passes, Scores
+from agentrl_jax.learner.passes import Passes
 from agentrl_jax.learner.settings import LearnerSettings, OptimizerSettings
-from agentrl_jax.terms import Terms
+from agentrl_jax.terms import Scores, Terms
 
 
 def minibatches(terms: Terms, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Deal the rows into `count` mini-batches.
 
     Groups stay whole, since their prefixes are computed once, and those with credit are dealt evenly. If they are
-    fewer than the mini-batches, single turns are dealt instead.
+    fewer than the mini-batches, the terms' units, which by default are single turns, are dealt instead.
     """
     has_credit = (terms.mask & (terms.coefficient != 0)).any(axis=1)
+    has_credit |= not has_credit.any()  # the losses may need no coefficient
     units = np.unique(terms.group, return_inverse=True)[1]
     if len(np.unique(units[has_credit])) < count:
-        units = np.arange(len(terms))
+        units = np.unique(terms.unit, return_inverse=True)[1]
     idle = np.bincount(units, has_credit) == 0
     order = np.lexsort((rng.random(len(idle)), idle))
     hands = (np.argsort(order) % count)[units]
@@ -34,10 +35,17 @@ class Learner:
         self.passes, self.state, self._settings, self._adam = passes, state, settings, adam
 
     def update(
-        self, terms: Terms, *, iteration: int, seed: int, progress: Callable[[], None] = lambda: None
+        self,
+        terms: Terms,
+        *,
+        iteration: int,
+        seed: int,
+        reweigh: Callable[[Terms, Scores], np.ndarray] | None = None,
+        train: bool = True,
     ) -> dict[str, float]:
-        """Train on a fresh batch, and return its metrics.
+        """Train on a fresh batch, and return its metrics. Without `train`, only measure it.
 
+        `reweigh` gives a mini-batch new coefficients from its scores under the weights as they then are.
         A mini-batch in which no term has weight, or whose gradient is not finite, leaves the state untouched.
         """
         settings, sampler_logp, rate = self._settings, terms.old_logp, self._adam.rate(iteration)
@@ -52,11 +60,12 @@ class Learner:
         rng = np.random.default_rng([seed, iteration])
         applied: list[dict[str, float]] = []
         nodes = tokens = non_finite = 0
-        for rows in (rows for _ in range(settings.epochs) for rows in minibatches(terms, settings.minibatches, rng)):
+        epochs = range(settings.epochs * train)
+        for rows in (rows for _ in epochs for rows in minibatches(terms, settings.minibatches, rng)):
             batch = terms.select(rows)
-            gradient, losses, scores, *sizes = self.passes.gradient(
-                self.state.weights, batch, on_policy=on_policy, progress=progress
-            )
+            if reweigh:
+                batch = replace(batch, coefficient=reweigh(batch, self.passes.scores(self.state.weights, batch)))
+            gradient, losses, scores, *sizes = self.passes.gradient(self.state.weights, batch, on_policy=on_policy)
             if gradient is None:
                 continue
             nodes, tokens = nodes + sizes[0], tokens + sizes[1]

@@ -1,28 +1,20 @@
 """Passes over a set of terms, through the prefix forest: their scores, or the gradient of their losses."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from agentrl_models import Decoder, Weights
+from agentrl_models import Architecture, Decoder, Weights
 from agentrl_models.sharding import row_shards, sharding, weight_shardings
 from jax import Array
 from jax.sharding import Mesh
 
 from agentrl_jax.learner.packing import Rows, pack
-from agentrl_jax.learner.scoring import score
-from agentrl_jax.terms import Loss, Scored, Terms
-
-
-class Scores(NamedTuple):
-    """[steps, tokens] on the host, 0 outside `mask`."""
-
-    logp: np.ndarray
-    entropy: np.ndarray
-    mask: np.ndarray
+from agentrl_jax.learner.scoring import Outputs, score
+from agentrl_jax.terms import Loss, Scored, Scores, Teacher, Terms
 
 
 class Gradient(NamedTuple):
@@ -44,36 +36,49 @@ class Passes:
     def __init__(
         self, model: Decoder, losses: Sequence[Loss], mesh: Mesh, *, temperature: float, row_tokens: int
     ) -> None:
+        self.architecture, self._dtype, self._temperature = model.architecture, model.dtype, temperature
         self.losses, self.mesh, self.row_tokens = tuple(losses), mesh, row_tokens
         self.shardings = weight_shardings(model.architecture, mesh)
         build = partial(Decoder, model.architecture, dtype=model.dtype, remat=model.remat)
 
-        def scores(weights: Weights, rows: Rows) -> tuple[Array, Array]:
+        def scores(weights: Weights, rows: Rows) -> tuple[Outputs, Array]:
             return score(build(weights), rows, temperature)
 
-        def objective(weights: Weights, rows: Rows, columns: dict[str, Any], on_policy: Array) -> tuple[Array, Any]:
-            logp, entropy = scores(weights, rows)
-            columns = dict(columns)
+        def objective(
+            weights: Weights, rows: Rows, columns: dict[str, Any], teacher: Teacher | None, on_policy: Array
+        ) -> tuple[Array, Any]:
+            outputs, _ = score(build(weights), rows, temperature, teacher)
+            columns = columns | outputs._asdict() | {"mask": rows.mask, "step": rows.step}
             term_weights = columns.pop("weights")
-            columns["old_logp"] = jnp.where(on_policy, jax.lax.stop_gradient(logp), columns["old_logp"])
-            scored = Scored(logp, entropy, mask=jnp.asarray(rows.mask), step=jnp.asarray(rows.step), **columns)
+            columns["old_logp"] = jnp.where(on_policy, jax.lax.stop_gradient(outputs.logp), columns["old_logp"])
+            scored = Scored(**columns)
             parts = [
                 jnp.where(weight != 0, weight * loss.per_term(scored), 0).sum()
                 for loss, weight in zip(self.losses, term_weights, strict=True)
             ]
-            return jnp.stack(parts).sum(), (parts, (logp, entropy))
+            return jnp.stack(parts).sum(), (parts, outputs)
 
         self._scores = jax.jit(scores)
         self._gradient = jax.jit(jax.grad(objective, has_aux=True), out_shardings=(self.shardings, None))
 
-    def scores(self, weights: Weights, terms: Terms) -> Scores:
-        """Score every term without a gradient, under the policy's weights or any others of its architecture."""
-        batches = self._micro_batches(terms, terms.mask)
-        return _collect(terms.mask, [(rows, self._scores(weights, placed)) for rows, placed in batches])
+    def for_scoring(self, architecture: Architecture) -> "Passes":
+        """The same passes for another model."""
+        model = Decoder(architecture, {}, dtype=self._dtype)
+        return Passes(model, (), self.mesh, temperature=self._temperature, row_tokens=self.row_tokens)
 
-    def gradient(
-        self, weights: Weights, terms: Terms, *, on_policy: bool = False, progress: Callable[[], None] = lambda: None
-    ) -> Gradient:
+    def scores(self, weights: Weights, terms: Terms, mask: np.ndarray | None = None, *, hidden: bool = False) -> Scores:
+        """Score the tokens of `mask`, by default every term, under any weights of this architecture."""
+        mask = terms.mask if mask is None else mask
+        results, states = [], np.zeros((mask.sum() * hidden, len(weights["norm"])), np.float32)
+        places = np.cumsum(mask).reshape(mask.shape) - 1
+        for rows, placed in self._micro_batches(terms, mask):
+            outputs, at_terms = self._scores(weights, placed)
+            results.append((rows, jax.device_get(outputs)))
+            if hidden:
+                states[places[rows.step, rows.position][rows.mask]] = np.asarray(at_terms)[rows.mask]
+        return _collect(mask, results)._replace(hidden=states if hidden else None)
+
+    def gradient(self, weights: Weights, terms: Terms, *, on_policy: bool = False) -> Gradient:
         """The gradient of the summed losses. With `on_policy`, the old log-probs are the learner's own, detached."""
         term_weights = [np.asarray(loss.weights(terms), np.float32) for loss in self.losses]
         # Whole turns stay, since a loss may couple a turn's tokens.
@@ -83,13 +88,15 @@ class Passes:
 
         total, sums, results, nodes = None, np.zeros(len(self.losses)), [], 0
         for rows, placed in self._micro_batches(terms, needed):
-            part, (losses, scores) = self._gradient(weights, placed, self._place(_at_terms(columns, rows)), on_policy)
+            at_terms, teacher = _at_terms(columns, rows), terms.teacher
+            if teacher:
+                teacher = teacher._replace(hidden=self._place(teacher.hidden[at_terms["signals"]["teacher_place"]]))
+            part, (losses, scores) = self._gradient(weights, placed, self._place(at_terms), teacher, on_policy)
             total = part if total is None else _add(total, part)
             del part
             sums += jax.device_get(losses)  # also keeps the devices from queueing a gradient for every micro-batch
             results.append((rows, scores))
             nodes += int(np.count_nonzero(rows.end))
-            progress()
         named = {loss.name: float(value) for loss, value in zip(self.losses, sums, strict=True)}
         tokens = sum(len(t.prompt) + len(t.reply) for t, row in zip(terms.turns, needed, strict=True) if row.any())
         return Gradient(total, named, _collect(needed, results), nodes, tokens)
@@ -107,8 +114,8 @@ def _at_terms(columns: Any, rows: Rows) -> Any:
     return jax.tree.map(lambda x: np.where(rows.mask, x[rows.step, rows.position], np.zeros((), x.dtype)), columns)
 
 
-def _collect(mask: np.ndarray, results: Sequence[tuple[Rows, tuple[Array, Array]]]) -> Scores:
+def _collect(mask: np.ndarray, results: Sequence[tuple[Rows, Outputs]]) -> Scores:
     tables = np.zeros((2, *mask.shape), np.float32)
     for rows, scores in results:
-        tables[:, rows.step[rows.mask], rows.position[rows.mask]] = np.array(jax.device_get(scores))[:, rows.mask]
+        tables[:, rows.step[rows.mask], rows.position[rows.mask]] = np.array(jax.device_get(scores[:2]))[:, rows.mask]
     return Scores(tables[0], tables[1], mask)

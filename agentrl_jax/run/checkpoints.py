@@ -65,19 +65,26 @@ def load_weights(folder: RunFolder, iteration: int, architecture: Architecture, 
     return _load(folder, iteration, {"weights": _abstract(architecture, mesh)})[0]["weights"]
 
 
-def load(
-    folder: RunFolder, iteration: int, architecture: Architecture, mesh: Mesh, initial: State
-) -> tuple[TrainState, State]:
-    """Restore onto `mesh`, whatever devices saved it. The recipe's state gets the structure of `initial`."""
+def load_state(folder: RunFolder, iteration: int, architecture: Architecture, mesh: Mesh) -> TrainState:
+    """Restore onto `mesh`, whatever devices saved it."""
     weights = _abstract(architecture, mesh)
     optimizer = {"mu": weights, "nu": weights, "updates": jax.ShapeDtypeStruct((), np.int32, sharding=sharding(mesh))}
-    items, metadata = _load(folder, iteration, {"weights": weights, "optimizer": optimizer, "recipe": None})
+    items, _ = _load(folder, iteration, {"weights": weights, "optimizer": optimizer})
+    return TrainState(items["weights"], **items["optimizer"])
+
+
+def load_recipe_state(folder: RunFolder, iteration: int, initial: State) -> State:
+    """The stored leaves, with the structure, types and placement of `initial`."""
+    items, metadata = _load(folder, iteration, {"recipe": None})
     examples, structure = jax.tree.flatten(initial)
     if len(examples) != len(metadata["recipe"]):
         raise RunError(f"the recipe's state has {len(examples)} leaves, but the checkpoint {len(metadata['recipe'])}")
     leaves = [items["recipe"].get(str(index), np.zeros(**leaf)) for index, leaf in enumerate(metadata["recipe"])]
-    leaves = [
-        jax.numpy.asarray(x) if isinstance(example, jax.Array) else x if hasattr(example, "shape") else x.item()
-        for x, example in zip(map(np.asarray, leaves), examples, strict=True)
-    ]
-    return TrainState(items["weights"], **items["optimizer"]), jax.tree.unflatten(structure, leaves)
+    leaves = [_like(example, np.asarray(x)) for x, example in zip(leaves, examples, strict=True)]
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _like(example: Any, stored: np.ndarray) -> Any:
+    if isinstance(example, jax.Array):
+        return jax.device_put(stored, example.sharding if example.committed else None)
+    return stored if hasattr(example, "shape") else stored.item()

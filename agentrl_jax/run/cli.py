@@ -11,6 +11,8 @@ from typing import Annotated
 
 import typer
 
+from agentrl_jax.algorithms import catalogue
+from agentrl_jax.algorithms.settings import LOSSES
 from agentrl_jax.errors import RunError
 from agentrl_jax.run.config import read_config, resolve, to_yaml
 from agentrl_jax.run.display import Display, printable
@@ -66,15 +68,16 @@ def train(
     with _command() as display:
         config = resolve(read_config(*_split(words)))
         RunFolder(str(config.run_dir)).check(config)
-        from agentrl_jax.algorithms.objective import build_method
+        from agentrl_jax.run.checks import checked_method
 
-        build_method(config.algorithm, max_length=config.rollout.max_new_tokens)
+        surrogate = checked_method(config)[0].surrogate
         if dry_run:
             typer.echo(to_yaml(config), nl=False)
             return
         from agentrl_jax.run import loop
 
-        display.say(f"Training {config.model.name} on {config.env.name} with {config.algorithm.name}.")
+        loss = f" and the {surrogate} loss" if surrogate else ""
+        display.say(f"Training {config.model.name} on {config.env.name} with {config.algorithm.name}{loss}.")
         result = loop.train(config, display)
         display.episode(next(episode for episode in result.examples if episode.turns))
         display.summary(result.metrics)
@@ -124,3 +127,11 @@ def export(
         destination = destination or folder.path / "export"
         trained.export(folder, destination, iteration)
         display.say(f"Exported to {destination}")
+
+
+@app.command()
+def methods() -> None:
+    """List the methods that algorithm.name accepts."""
+    with _command() as display:
+        display.table(catalogue.table())
+        display.say(f"\nSurrogates for algorithm.loss: {', '.join(LOSSES)}")

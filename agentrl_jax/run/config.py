@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -11,7 +12,8 @@ from typing import Any, get_args, get_origin
 import yaml
 
 from agentrl_jax import plugins
-from agentrl_jax.algorithms.settings import LOSSES, RECIPES
+from agentrl_jax.algorithms.catalogue import CATALOGUE, PATH_OPTIONS, RECIPES
+from agentrl_jax.algorithms.settings import LOSSES
 from agentrl_jax.errors import RunError, nearest
 from agentrl_jax.run.schema import FORMAT, Config
 from agentrl_jax.sampler.environment import CheckedEnvironment
@@ -110,24 +112,28 @@ def _takes_text(annotation: Any) -> bool:
 def read_config(source: str = "quickstart", overrides: Sequence[str] = ()) -> Config:
     """The schema's defaults, under a preset or file, under `key=value` overrides. The last value for a key wins.
 
-    Changing a name, such as `env.name`, drops the options that the preset or file gave for the old one.
+    Changing a name, such as `env.name`, drops the options that the preset or file gave for the old one. A
+    preset's loss is an option of its method too.
     """
     base = _read_file(source)
     changes = {key: value for text in overrides for key, value in _read_override(text)}
     for name, options in _OPTIONS_OF.items():
         if name in changes and changes[name] != base.get(name, _FIELDS[name].default):
-            base = {key: value for key, value in base.items() if not key.startswith(f"{options}.")}
+            dropped = f"{options}.", *["algorithm.loss"] * (name == "algorithm.name" and not Path(source).is_file())
+            base = {key: value for key, value in base.items() if not key.startswith(dropped)}
     flat = base | changes
-    for key in (*_OPTIONS_OF, "prompt.parser"):
+    path_option = f"algorithm.args.{PATH_OPTIONS.get(str(flat.get('algorithm.name')))}"
+    for key in (*_OPTIONS_OF, "prompt.parser", path_option):
         if isinstance(flat.get(key), str) and not flat[key].startswith("re:"):
             flat[key] = plugins.anchored(flat[key], Path.cwd())
-    if isinstance(model := flat.get("model.name"), str) and model and Path(model).expanduser().is_dir():
-        flat["model.name"] = str(Path(model).expanduser().resolve())
+    for key in ("model.name", path_option):
+        if isinstance(path := flat.get(key), str) and path and os.path.exists(os.path.expanduser(path)):
+            flat[key] = str(Path(path).expanduser().resolve())
     return validate(Config, _nest(flat))
 
 
 def resolve(config: Config) -> Config:
-    """Check the config against its environment, and fill in what that and the config itself decide."""
+    """Check the config against its environment, and fill in what that, the method and the config decide."""
     plugins.check_name(config.algorithm.name, RECIPES, "algorithm.name")
     if config.algorithm.loss is not None:
         plugins.check_name(config.algorithm.loss, LOSSES, "algorithm.loss")
@@ -137,6 +143,10 @@ def resolve(config: Config) -> Config:
     if prompt.parser:
         load_parser(prompt.parser)
     config = config.model_copy(update={"prompt": prompt})
+    for key, value in CATALOGUE[config.algorithm.name].defaults.items() if config.algorithm.name in CATALOGUE else ():
+        name, field = key.split(".")
+        if field not in (section := getattr(config, name)).model_fields_set:
+            config = config.model_copy(update={name: section.model_copy(update={field: value})})
     if config.run_dir is not None:
         return config
     digest = hashlib.sha256(json.dumps(_fixed(config), sort_keys=True, default=str).encode()).hexdigest()

@@ -6,8 +6,20 @@ from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
 from agentrl_jax.episodes import Episode
+
+_LINE = {
+    "iteration": "iteration {:>4}",
+    "train/success": "success {:>4.0%}",
+    "train/reward": "reward {:>6.3f}",
+    "train/turns": "turns {:>4.1f}",
+    "sampler/entropy": "entropy {:.2f}",
+    "loss/imitation": "imitation loss {:.3f}",
+    "time/iteration": "{:>5.1f} s",
+    "eval/success": "held-out success {:.0%}",
+}
 
 
 def printable(text: str) -> str:
@@ -36,6 +48,12 @@ class Display:
     def say(self, text: str) -> None:
         self._console.print(printable(text))
 
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        table = Table(*(Column(name, overflow="fold") for name in rows[0]), box=None, pad_edge=False)
+        for row in rows[1:]:
+            table.add_row(*row)
+        Console(width=None if self._console.is_terminal else 200).print(table)
+
     def status(self, activity: str) -> None:
         self._bar.update(self._task, description=activity)
 
@@ -48,12 +66,9 @@ class Display:
         self._bar.advance(self._task)
         if "eval_before/success" in metrics:
             self.say(f"before training  held-out success {metrics['eval_before/success']:.0%}")
-        held_out = f"  held-out success {metrics['eval/success']:.0%}" if "eval/success" in metrics else ""
-        self.say(
-            f"iteration {metrics['iteration']:>4}  success {metrics['train/success']:>4.0%}  "
-            f"reward {metrics['train/reward']:>6.3f}  turns {metrics['train/turns']:>4.1f}  "
-            f"entropy {metrics['sampler/entropy']:.2f}  {metrics['time/iteration']:>5.1f} s{held_out}"
-        )
+        self.say("  ".join(form.format(metrics[key]) for key, form in _LINE.items() if key in metrics))
+        if metrics.get("branch/diverged"):
+            self.say(f"  {metrics['branch/diverged']} replays did not reach the recorded state, and were left out")
 
     def episode(self, episode: Episode) -> None:
         """One episode, as it was played."""

@@ -3,31 +3,37 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from statistics import fmean
 from typing import NamedTuple
 
 import agentrl_models
 import jax
-from agentrl_models import Decoder, Weights
+from agentrl_models import Decoder
 from agentrl_models.huggingface import copy_metadata, locate, read_architecture
 from agentrl_models.sharding import make_mesh
 
 from agentrl_jax import runtime
-from agentrl_jax.algorithms.objective import Method, build_method
-from agentrl_jax.algorithms.recipe import State, assign_credit
+from agentrl_jax.algorithms.objective import Method
+from agentrl_jax.algorithms.recipe import Batch, assign_credit, initial_state, reweigher
+from agentrl_jax.algorithms.signals import RESTORING, Facts
 from agentrl_jax.episodes import Episode, read_episodes
 from agentrl_jax.errors import RunError
+from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.learner import Learner
-from agentrl_jax.learner.optimizer import initial_state
 from agentrl_jax.learner.passes import Passes
 from agentrl_jax.run import checkpoints, playing, tasks
+from agentrl_jax.run.checks import checked_method
 from agentrl_jax.run.config import resolve
 from agentrl_jax.run.display import Display
 from agentrl_jax.run.folder import Metrics, RunFolder
 from agentrl_jax.run.metrics import health, outcomes
 from agentrl_jax.run.schema import Config
+from agentrl_jax.run.trainer import RunTrainer, check_models
 from agentrl_jax.sampler.runner import Sampler
+from agentrl_jax.terms import Terms
 
 _MOST_DIVERGED = 3  # iterations in a row
+_OF_SAMPLES = "sampler/", "learner/logp_drift"  # these mean nothing for episodes that the policy did not play
 
 
 class Result(NamedTuple):
@@ -39,13 +45,14 @@ class Result(NamedTuple):
 def train(config: Config, display: Display | None = None) -> Result:
     """Train into the config's folder, from its newest checkpoint if it has one."""
     config, display = resolve(config), display or Display(quiet=True)
-    method = build_method(config.algorithm, max_length=config.rollout.max_new_tokens)
+    method, facts = checked_method(config)
     folder = RunFolder(str(config.run_dir))
     done = folder.check(config)
     runtime.configure()
     display.status(f"loading {config.model.name}")
     base = folder.model if done else locate(config.model.name, weights=False)
     read_architecture(base)
+    check_models(config, method.recipe)
     with folder.claimed():
         done = folder.check(config)  # again, now that no other run can change the folder
         if not done:
@@ -53,78 +60,111 @@ def train(config: Config, display: Display | None = None) -> Result:
         folder.begin(config, done)
         if done == config.iterations:
             return Result(folder, folder.metrics(), read_episodes(folder.episodes_file(done)))
-        with closing(playing.start_sampler(config, folder.model)) as sampler:
-            examples = _iterate(config, method, folder, done, sampler, display)
+        with closing(playing.start_sampler(config, folder.model, branches=RESTORING in method.recipe.needs)) as sampler:
+            examples = Run(config, method, facts, folder, done, sampler, display).finish()
         return Result(folder, folder.metrics(), examples)
 
 
-def _restore(config: Config, method: Method, folder: RunFolder, done: int) -> tuple[Learner, State, Weights | None]:
-    """The learner and the recipe's state after `done` iterations, and the reference weights if a loss needs them."""
-    mesh, architecture = make_mesh(), read_architecture(folder.model)
-    reference = agentrl_models.load(config.model.name, mesh=mesh).weights if config.algorithm.kl else None
-    if done:
-        state, recipe_state = checkpoints.load(folder, done, architecture, mesh, method.recipe.state)
-    else:
-        state = initial_state(agentrl_models.load(config.model.name, mesh=mesh).weights)
-        recipe_state = method.recipe.state
-    settings = config.learner
-    if method.needs_exact_ratio and settings.old_logp == "auto" and settings.minibatches * settings.epochs > 1:
-        settings = settings.model_copy(update={"old_logp": "recompute"})
-    model = Decoder(architecture, state.weights, dtype=config.model.dtype, remat=config.model.remat)
-    passes = Passes(model, method.losses, mesh, temperature=config.rollout.temperature, row_tokens=settings.row_tokens)
-    return Learner(passes, state, settings, config.optimizer), recipe_state, reference
+class Run:
+    """A run as it stands after `done` iterations."""
 
+    def __init__(
+        self,
+        config: Config,
+        method: Method,
+        facts: Facts,
+        folder: RunFolder,
+        done: int,
+        sampler: Sampler,
+        display: Display,
+    ) -> None:
+        self.config, self.recipe, self.folder, self.done = config, method.recipe, folder, done
+        self.sampler, self.display = sampler, display
+        self.held_out = playing.held_out_jobs(config) if config.eval.every else []
+        mesh, architecture, settings = make_mesh(), read_architecture(folder.model), config.learner
+        if done:
+            state = checkpoints.load_state(folder, done, architecture, mesh)
+        else:
+            state = optimizer.initial_state(agentrl_models.load(config.model.name, mesh=mesh).weights)
+        if method.needs_exact_ratio and settings.old_logp == "auto" and settings.minibatches * settings.epochs > 1:
+            settings = settings.model_copy(update={"old_logp": "recompute"})
+        model = Decoder(architecture, {}, dtype=config.model.dtype, remat=config.model.remat)
+        passes = Passes(
+            model, method.losses, mesh, temperature=config.rollout.temperature, row_tokens=settings.row_tokens
+        )
+        self.learner = Learner(passes, state, settings, config.optimizer)
+        self.trainer = RunTrainer(config, facts, folder, sampler, self.learner, display)
+        self.state = initial_state(self.recipe, self.trainer)
+        if done:
+            self.state = checkpoints.load_recipe_state(folder, done, self.state)
 
-def _iterate(
-    config: Config, method: Method, folder: RunFolder, done: int, sampler: Sampler, display: Display
-) -> list[Episode]:
-    available = playing.count_tasks(config, "train")
-    held_out = playing.held_out_jobs(config) if config.eval.every else []
-    learner, recipe_state, reference = _restore(config, method, folder, done)
-    sampler.set_weights(learner.state.weights, done)
-    display.begin(done, config.iterations)
-    before: Metrics = {}
-    if held_out and not done:
-        before = outcomes(playing.play_held_out(sampler, held_out, config, display), "eval_before")
-    diverged = 0
+    def finish(self) -> list[Episode]:
+        config, folder, display = self.config, self.folder, self.display
+        self.sampler.set_weights(self.learner.state.weights, self.done)
+        display.begin(self.done, config.iterations)
+        before = outcomes(self.evaluate(), "eval_before") if self.held_out and not self.done else {}
+        diverged = 0
 
-    def due(iteration: int, every: int) -> bool:
-        return every > 0 and (iteration % every == 0 or iteration == config.iterations)
+        def due(iteration: int, every: int) -> bool:
+            return every > 0 and (iteration % every == 0 or iteration == config.iterations)
 
-    for iteration in range(done + 1, config.iterations + 1):
-        metrics: Metrics = {"iteration": iteration} | (before if iteration == 1 else {})
-        with _timed(metrics, "iteration"):
-            with _timed(metrics, "rollout"):
-                chosen = tasks.training_tasks(config.seed, iteration, config.rollout.tasks, available)
-                sizes = method.recipe.plan(recipe_state, chosen, config.rollout.group_size)
-                jobs = tasks.training_jobs(config.seed, iteration, chosen, sizes)
-                episodes, computed = playing.play(sampler, jobs, config.rollout.temperature, display, "sampling")
-                metrics |= outcomes(episodes, "train") | health(episodes, computed)
-            with _timed(metrics, "credit"):
-                display.status("learning")
-                terms, recipe_state = assign_credit(method.recipe, recipe_state, episodes, iteration)
-                if reference:
-                    terms = terms.with_signals(ref_logp=learner.passes.scores(reference, terms).logp)
-            with _timed(metrics, "update"):
-                metrics |= learner.update(terms, iteration=iteration, seed=config.seed)
-                jax.block_until_ready(learner.state)
-            with _timed(metrics, "weights"):
-                sampler.set_weights(learner.state.weights, iteration)
+        for iteration in range(self.done + 1, config.iterations + 1):
+            metrics: Metrics = {"iteration": iteration} | (before if iteration == 1 else {})
+            with _timed(metrics, "iteration"):
+                examples = episodes = self.iterate(iteration, metrics)
+            if due(iteration, config.eval.every):
+                with _timed(metrics, "eval"):
+                    metrics |= outcomes(examples := self.evaluate(), "eval")
+            folder.record(iteration, episodes, metrics)
+            display.iteration(metrics)
+            if due(iteration, config.checkpoint.every):
+                display.status("saving a checkpoint")
+                checkpoints.save(folder, iteration, self.learner.state, self.state, keep=config.checkpoint.keep)
+            diverged = diverged + 1 if metrics["learner/non_finite_updates"] and not metrics["learner/updates"] else 0
+            if diverged == _MOST_DIVERGED:
+                raise RunError(f"no gradient has been finite for {diverged} iterations; check the rewards and the loss")
+        return examples
 
-        examples = episodes
-        if due(iteration, config.eval.every):
-            with _timed(metrics, "eval"):
-                examples = playing.play_held_out(sampler, held_out, config, display)
-                metrics |= outcomes(examples, "eval")
-        folder.record(iteration, episodes, metrics)
-        display.iteration(metrics)
-        if due(iteration, config.checkpoint.every):
-            display.status("saving a checkpoint")
-            checkpoints.save(folder, iteration, learner.state, recipe_state, keep=config.checkpoint.keep)
-        diverged = diverged + 1 if metrics["learner/non_finite_updates"] and not metrics["learner/updates"] else 0
-        if diverged == _MOST_DIVERGED:
-            raise RunError(f"no gradient has been finite for {diverged} iterations; check the rewards and the loss")
-    return examples
+    def evaluate(self) -> list[Episode]:
+        return playing.play_held_out(self.sampler, self.held_out, self.config, self.display)
+
+    def iterate(self, iteration: int, metrics: Metrics) -> list[Episode]:
+        """Play, assign credit and update. Returns the episodes that were played, or else those trained on."""
+        trainer, seed = self.trainer, self.config.seed
+        structure: object = jax.tree.structure(self.state)
+        trainer.begin(iteration)
+        batch = Batch(iteration=iteration, state=self.state, trainer=trainer, rng=tasks.recipe_rng(seed, iteration))
+        with _timed(metrics, "credit"):
+            planned = self.recipe.plan(batch)
+            terms = assign_credit(self.recipe, batch, planned) if any(e.turns for e in planned) else None
+            if terms and self.config.algorithm.kl:
+                terms = terms.with_signals(ref_logp=trainer.score(terms, terms.acted, model=trainer.facts.model).logp)
+        metrics["time/rollout"] = trainer.sampling_seconds
+        metrics["time/credit"] -= trainer.sampling_seconds
+        episodes = trainer.played or list(planned)
+        if not episodes:
+            raise RunError("the recipe's plan gave no episode, and played none")
+
+        with _timed(metrics, "update"):
+            # With nothing to train on, the learner still measures its gap to the sampler.
+            learned = self.learner.update(
+                terms or Terms.from_episodes(episodes),
+                iteration=iteration,
+                seed=seed,
+                reweigh=reweigher(self.recipe, batch),
+                train=terms is not None,
+            )
+            jax.block_until_ready(self.learner.state)
+        with _timed(metrics, "weights"):
+            self.sampler.set_weights(self.learner.state.weights, iteration)
+        if structure != jax.tree.structure(batch.state):
+            raise RunError("the recipe changed its state's structure; give `Recipe.state` every entry from the start")
+        self.state = batch.state
+
+        found = health(episodes, trainer.counts["sampler/computed_tokens"]) | learned | trainer.counts
+        metrics |= outcomes(episodes, "train") | {f"method/{name}": fmean(x) for name, x in batch.logged.items()}
+        metrics |= {key: x for key, x in found.items() if trainer.sampled or not key.startswith(_OF_SAMPLES)}
+        return episodes
 
 
 @contextmanager

@@ -31,6 +31,5 @@ def health(episodes: Sequence[Episode], computed_tokens: int) -> dict[str, float
         "sampler/reply_tokens": fmean(len(turn.reply) for turn in turns),
         "sampler/cut_replies": fmean(turn.finish == "length" for turn in turns),
         "sampler/constrained": fmean(turn.allowed is not None for turn in turns),
-        "sampler/computed_tokens": computed_tokens,
         "sampler/sharing": sum(len(turn.prompt) + len(turn.reply) for turn in turns) / max(computed_tokens, 1),
     }

@@ -8,25 +8,33 @@ from agentrl_jax.episodes import Job
 
 # Environment seeds below this are for training, and those from it on for evaluation.
 _EVAL_SEEDS = 2**30
-_SHUFFLE, _RESET = 1, 2  # keep the random streams apart
+_SHUFFLE, _RESET, _RECIPE = 1, 2, 3  # keep the random streams apart
 
 
-def training_tasks(seed: int, iteration: int, count: int, available: int | None) -> list[int | None]:
-    """The next `count` tasks of an endless series of shuffled passes over all that are available."""
+def training_tasks(seed: int, iteration: int, count: int, available: int | None, draw: int = 0) -> list[int | None]:
+    """The next `count` tasks of an endless series of shuffled passes. An iteration's further draws have their own."""
     if available is None:
         return [None] * count
     places = [divmod(index, available) for index in range((iteration - 1) * count, iteration * count)]
-    orders = {n: np.random.default_rng([seed, _SHUFFLE, n, 0, 0, 1]).permutation(available) for n in dict(places)}
+    orders = {n: np.random.default_rng([seed, _SHUFFLE, n, draw, 0, 1]).permutation(available) for n in dict(places)}
     return [int(orders[n][index]) for n, index in places]
 
 
-def training_jobs(seed: int, iteration: int, tasks: Sequence[int | None], sizes: Sequence[int]) -> list[Job]:
-    seeds = np.random.default_rng([seed, _RESET, iteration, 0, 0, 1]).integers(_EVAL_SEEDS, size=len(tasks)).tolist()
+def training_jobs(
+    seed: int, iteration: int, tasks: Sequence[int | None], sizes: Sequence[int], first_group: int = 0
+) -> list[Job]:
+    seeds = np.random.default_rng([seed, _RESET, iteration, 0, 0, 1]).integers(
+        _EVAL_SEEDS, size=first_group + len(tasks)
+    )
     return [
-        Job(split="train", task=task, seed=seeds[group], group=group, key=(seed, iteration, group, rollout))
-        for group, (task, size) in enumerate(zip(tasks, sizes, strict=True))
+        Job(split="train", task=task, seed=int(seeds[group]), group=group, key=(seed, iteration, group, rollout))
+        for group, (task, size) in enumerate(zip(tasks, sizes, strict=True), first_group)
         for rollout in range(size)
     ]
+
+
+def recipe_rng(seed: int, iteration: int) -> np.random.Generator:
+    return np.random.default_rng([seed, _RECIPE, iteration, 0, 0, 1])
 
 
 def evaluation_jobs(seed: int, split: str, episodes: int, available: int | None) -> list[Job]:

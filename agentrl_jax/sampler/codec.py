@@ -40,6 +40,7 @@ class Codec:
         markup = [token.content for token in added.values() if token.content in str(tokenizer.chat_template)]
         self._special, self._control = _finder(special), _finder(special + markup)
         self.encode = lru_cache(maxsize=4096)(self._encode)
+        self.render = lru_cache(maxsize=1024)(self._render)
 
     def escape(self, text: str) -> str:
         """Keep special tokens as text. Markup that a model or a prompt may write, such as `<think>`, stays a token."""
@@ -49,7 +50,7 @@ class Codec:
         """Keep the chat template's markup as text too."""
         return self._control.sub(rf"\g<0>{_CUT}", text)
 
-    def render(self, messages: Sequence[tuple[str, str]], *, thinking: bool) -> str:
+    def _render(self, messages: tuple[tuple[str, str], ...], *, thinking: bool) -> str:
         """The chat of (role, content) messages, up to where the assistant's reply begins."""
         chat = [{"role": role, "content": self.escape(content)} for role, content in messages]
         try:
@@ -63,6 +64,9 @@ class Codec:
         pieces = text.encode(errors="replace").decode().split(_CUT)  # the tokenizer refuses lone surrogates
         ids = [self._tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces]
         return np.array([token for piece in ids for token in piece], np.int32)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)

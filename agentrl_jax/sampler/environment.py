@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     goal: str | None
     success: bool | None
     valid: bool
+    expert_action: str | None
 
 
 class CheckedEnvironment:
@@ -43,6 +44,8 @@ class CheckedEnvironment:
         for method in ("reset", "step"):
             if not hasattr(self._env, method):
                 raise self._fault(f"has no {method} method")
+        self.has_snapshots = hasattr(self._env, "snapshot") and hasattr(self._env, "restore")
+        self.side_effects = bool(getattr(self._env, "side_effects", False))
 
     @property
     def prompt_defaults(self) -> Mapping[str, Any]:
@@ -58,10 +61,14 @@ class CheckedEnvironment:
         return int(count)
 
     def reset(self, job: Job) -> Outcome:
-        chosen = {"split": job.split} | ({} if job.task is None else {"task": job.task})
-        self._playing = f" (seed {job.seed}, options {chosen})"
-        text, info = self._unpack("reset", self._call("reset", seed=job.seed, options=chosen), "text", "info")
-        return self._outcome(text, 0.0, False, False, info)
+        return self._start("reset", seed=job.seed, options=self._choose(job))
+
+    def snapshot(self) -> Any:
+        return self._call("snapshot")
+
+    def restore(self, job: Job, snapshot: Any) -> Outcome:
+        self._choose(job)
+        return self._start("restore", snapshot)
 
     def step(self, action: str) -> Outcome:
         names = "text", "reward", "terminated", "truncated", "info"
@@ -70,6 +77,15 @@ class CheckedEnvironment:
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._call("close")
+
+    def _choose(self, job: Job) -> dict[str, Any]:
+        chosen = {"split": job.split} | ({} if job.task is None else {"task": job.task})
+        self._playing = f" (seed {job.seed}, options {chosen})"
+        return chosen
+
+    def _start(self, method: str, *args: Any, **kwargs: Any) -> Outcome:
+        text, info = self._unpack(method, self._call(method, *args, **kwargs), "text", "info")
+        return self._outcome(text, 0.0, False, False, info)
 
     def _fault(self, problem: str) -> RunError:
         return RunError(f"environment {self.name}{self._playing} {problem}")
@@ -116,6 +132,7 @@ class CheckedEnvironment:
             goal=None if goal is None else str(goal),
             success=None if success is None else bool(success),
             valid=bool(info.get("valid", True)),
+            expert_action=None if info.get("expert_action") is None else str(info["expert_action"]),
         )
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from agentrl_models import Weights
 from agentrl_models.huggingface import read_architecture
 
-from agentrl_jax.episodes import Job
 from agentrl_jax.errors import RunError
+from agentrl_jax.requests import Request
 from agentrl_jax.sampler.runner import Progress, Rollouts
 from agentrl_jax.sampler.settings import Setup
 
@@ -69,8 +69,8 @@ class ProcessSampler:
             view[...] = weights[name].astype(view.dtype)
         self._request(("set_weights", version))
 
-    def play(self, jobs: Sequence[Job], temperature: float, progress: Progress = lambda done: None) -> Rollouts:
-        return self._request(("play", jobs, temperature), progress)
+    def play(self, requests: Sequence[Request], temperature: float, progress: Progress = lambda done: None) -> Rollouts:
+        return self._request(("play", requests, temperature), progress)
 
     def close(self) -> None:
         if self._pipe.closed:

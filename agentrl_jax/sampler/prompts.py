@@ -1,15 +1,18 @@
 """An episode's prompts: a growing chat, or a window of the last turns."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from agentrl_models.forest import common_prefix
 from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
 from agentrl_jax.errors import RunError
 from agentrl_jax.sampler.codec import Codec
 from agentrl_jax.sampler.settings import PromptSettings
+
+_SLOT = "\ufdd1"  # a Unicode noncharacter, to find where the chat template puts a message
 
 
 class Prompt(NamedTuple):
@@ -38,7 +41,29 @@ class Prompter:
 
     def render(self, messages: Sequence[tuple[str, str]]) -> str:
         system = [] if self.settings.system is None else [("system", self.settings.system)]
-        return self.codec.render([*system, *messages], thinking=self.settings.thinking)
+        return self.codec.render((*system, *messages), thinking=self.settings.thinking)
+
+    def lone_message(self, message: str, *, limit: int) -> Prompt:
+        """A chat of one message, without the run's system prompt. It loses its middle if it is too long."""
+        ids = self.codec.encode(self.codec.render((("user", self.codec.escape_all(message)),), thinking=False))
+        return Prompt(_shortened(ids, limit), dropped=int(len(ids) > limit))
+
+    def annotated(self, prompt: np.ndarray, note: str, where: Literal["start", "end"], *, limit: int) -> Prompt:
+        """A recorded prompt with a note before its first user message or after its last. Its own ids all stay.
+
+        The note loses its middle if the whole would pass `limit` tokens.
+        """
+        opening, closing = (self.codec.encode(part) for part in self.render([("user", _SLOT)]).split(_SLOT))
+        if where == "start":
+            place, note = common_prefix(prompt, opening), f"{note}\n\n"
+        else:
+            place, note = len(prompt) - common_prefix(prompt[::-1], closing[::-1]), f"\n\n{note}"
+        ids, room = self.codec.encode(self.codec.escape_all(note)), max(limit - len(prompt), 0)
+        return Prompt(np.insert(prompt, place, _shortened(ids, room)), dropped=int(len(ids) > room))
+
+
+def _shortened(ids: np.ndarray, limit: int) -> np.ndarray:
+    return ids if len(ids) <= limit else np.concatenate([ids[: limit // 2], ids[len(ids) - (limit + 1) // 2 :]])
 
 
 class Conversation:

@@ -111,3 +111,4 @@ class Setup(Settings):
     prompt: PromptSettings
     rollout: RolloutSettings
     sampler: SamplerSettings
+    branches: bool = False  # episodes will be restored, so snapshots are worth taking

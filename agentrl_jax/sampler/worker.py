@@ -39,8 +39,8 @@ def serve(pipe: Connection, weights_descriptor: int) -> None:
                 case "set_weights", version:
                     sampler.set_weights(weights, version)  # type: ignore[arg-type]
                     pipe.send(("done", None))
-                case "play", jobs, temperature:
-                    pipe.send(("done", sampler.play(jobs, temperature, progress)))
+                case "play", requests, temperature:
+                    pipe.send(("done", sampler.play(requests, temperature, progress)))
 
 
 def main() -> None:

@@ -9,7 +9,8 @@ Info = Mapping[str, Any]
 
 
 class Environment(Protocol):
-    """Optional extras: `num_tasks(split)`, `close()`, and `prompt`, a dict of defaults for the prompt settings.
+    """Optional extras: `num_tasks(split)`; `close()`; `prompt`, a dict of defaults for the prompt settings;
+    `snapshot()` with `restore(snapshot) -> (text, info)`; and `side_effects = True`, which forbids replaying actions.
 
     Every info key is optional: `goal`, `actions`, `success`, `valid`, `state` and `expert_action`.
     """

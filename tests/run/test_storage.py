@@ -47,7 +47,8 @@ def test_a_checkpoint_from_four_devices_loads_on_two_with_the_recipe_s_state(tmp
     initial = {"count": 0, "buffer": np.zeros(0), "empty": np.zeros((0, 3), bool), "head": (jnp.zeros(2),)}
     grown = initial | {"count": 2**40, "buffer": np.array([0.1, 0.2]), "head": (jnp.ones(2),)}
     checkpoints.save(RunFolder(tmp_path), 3, state_on(four), grown, keep=1)
-    state, recipe_state = checkpoints.load(RunFolder(tmp_path), 3, tiny.ARCHITECTURE, two, initial)
+    state = checkpoints.load_state(RunFolder(tmp_path), 3, tiny.ARCHITECTURE, two)
+    recipe_state = checkpoints.load_recipe_state(RunFolder(tmp_path), 3, initial)
     np.testing.assert_equal(jax.device_get(state), jax.device_get(state_on(four)))
     assert jax.tree.map(lambda x: x.sharding, state) == jax.tree.map(lambda x: x.sharding, state_on(two))
     np.testing.assert_equal(jax.device_get(recipe_state), jax.device_get(grown))

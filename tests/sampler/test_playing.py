@@ -155,10 +155,10 @@ def test_ignore_eos_gives_replies_of_full_length(start):
 
 def test_stop_strings_and_the_parser(start):
     sampler = start(prompt={"stop": ["</action>", " de"], "parser": "action-tags"}, max_turns=1, max_new_tokens=40)
-    replies = (sampler._codec.encode(text).tolist() for text in ("hm<action>left</action> more", "a desk"))
+    replies = (sampler._player._codec.encode(text).tolist() for text in ("hm<action>left</action> more", "a desk"))
     good, bad = turns_of(scripted(sampler, *replies))
     assert (good.text, good.action, good.valid, good.finish) == ("hm<action>left</action>", "left", True, "stop")
-    assert sampler._codec.decode(good.reply[slice(*good.action_span)]) == "left"
+    assert sampler._player._codec.decode(good.reply[slice(*good.action_span)]) == "left"
     assert (bad.text, bad.action, bad.valid, bad.action_span) == ("a de", "a de", False, (0, len(bad.reply)))
 
 

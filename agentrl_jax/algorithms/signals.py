@@ -1,0 +1,98 @@
+"""What a recipe may know about a run, and what it may ask the trainer for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from jax import Array
+
+from agentrl_jax.episodes import Episode
+from agentrl_jax.requests import Branch
+from agentrl_jax.terms import Scores, Terms
+
+Task = int | None  # None if the environment does not count its tasks
+Weights = dict[str, Array]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """Known before any model is loaded."""
+
+    model: str
+    tasks: int
+    group_size: int
+    max_new_tokens: int
+    constrained: bool
+    window: int
+    parser: str | None
+    available: int | None  # training tasks, if the environment counts them
+    can_restore: bool
+    has_expert: Callable[[], bool]  # resets an environment to find out
+
+
+class Need(NamedTuple):
+    met: Callable[[Facts], bool]
+    text: str  # completes "the method needs ..."
+
+
+GROUPS = Need(lambda facts: facts.group_size > 1, "groups of two or more episodes; raise rollout.group_size")
+COUNTED_TASKS = Need(lambda facts: bool(facts.available), "to know tasks again; give the environment num_tasks(split)")
+RESTORING = Need(
+    lambda facts: facts.can_restore,
+    "to restore earlier turns, but the environment has side effects and no snapshot() and restore(snapshot)",
+)
+EXPERT = Need(
+    lambda facts: facts.has_expert(),
+    "expert_action in the environment's info, or stored episodes in algorithm.args.episodes",
+)
+
+
+class Trainer(Protocol):
+    """Everything here uses the weights that the iteration began with, and passes no gradient."""
+
+    facts: Facts
+    hidden_size: int
+
+    def draw_tasks(self) -> list[Task]:
+        """`rollout.tasks` tasks for this iteration. Each further call gives others."""
+
+    def play(self, tasks: Sequence[Task], sizes: Sequence[int] | None = None) -> list[Episode]:
+        """A new group of episodes for each task, by default of `rollout.group_size`."""
+
+    def demonstrate(self, tasks: Sequence[Task], reply: str) -> list[Episode]:
+        """An episode of the environment's expert for each task. `reply` is a free reply with {action} in it."""
+
+    def branch(self, branches: Sequence[Branch]) -> list[Episode | None]:
+        """Restore turns and play on. None, which is also counted, where the recorded state did not come back."""
+
+    def write(self, messages: Sequence[str], max_tokens: int) -> list[Episode]:
+        """The policy's reply to each message, as an episode of one turn. No environment sees it."""
+
+    def score(
+        self,
+        terms: Terms,
+        mask: np.ndarray | None = None,
+        *,
+        notes: Sequence[str] | None = None,
+        where: Literal["start", "end"] = "end",
+        model: str | Weights | None = None,
+        hidden: bool = False,
+    ) -> Scores:
+        """Log-probs, entropies and, if asked, hidden states of the sampled tokens in `mask`; by default all terms.
+
+        Each turn's note, unless it is empty, goes before its prompt's first user message or after its last. Turns
+        that share a note at the start keep sharing their prefixes. `model` is one of the recipe's `models`,
+        `facts.model` for the initial policy, or a `snapshot`.
+        """
+
+    def features(self, terms: Terms, depth: float = 1.0) -> np.ndarray:
+        """[steps, hidden]: the state at each prompt's last token, after this share of the layers."""
+
+    def snapshot(self) -> Weights:
+        """A copy of the policy's weights, which a recipe may keep in its state."""
+
+    def output_layer(self) -> Array:
+        """A copy of the policy's output layer, for `Terms.with_teacher`."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...

@@ -1,0 +1,166 @@
+"""The signals that a recipe asks for, served by a run's sampler and learner."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from time import perf_counter
+from typing import Literal
+
+import agentrl_models
+import jax
+import jax.numpy as jnp
+import numpy as np
+from agentrl_models import Architecture, Decoder, Weights
+from agentrl_models.huggingface import locate, read_architecture
+from jax import Array
+
+from agentrl_jax.algorithms.recipe import Recipe
+from agentrl_jax.algorithms.signals import Facts, Task
+from agentrl_jax.episodes import Episode, Job
+from agentrl_jax.errors import RunError
+from agentrl_jax.learner.learner import Learner
+from agentrl_jax.learner.passes import Passes
+from agentrl_jax.requests import Branch, Completion, Demonstration, Request
+from agentrl_jax.run import playing, tasks
+from agentrl_jax.run.display import Display
+from agentrl_jax.run.folder import RunFolder
+from agentrl_jax.run.schema import Config
+from agentrl_jax.sampler.codec import Codec
+from agentrl_jax.sampler.prompts import Prompter
+from agentrl_jax.sampler.runner import Rollouts, Sampler
+from agentrl_jax.terms import Scores, Terms
+
+_ASIDE = 2**31  # in place of a group, in the sampling key of a branch or a completion
+
+
+def check_models(config: Config, recipe: Recipe) -> None:
+    """Refuse further models that could not score the policy's tokens, before any weights are loaded."""
+    for name in recipe.models:
+        read_architecture(folder := locate(name, weights=False))
+        own, theirs = (Codec(files).vocabulary() for files in (locate(config.model.name, weights=False), folder))
+        if not own.items() <= theirs.items():
+            raise RunError(f"{name} cannot score the tokens of {config.model.name}: their tokenizers differ")
+
+
+class RunTrainer:
+    """See `algorithms.signals.Trainer`. It also keeps what an iteration played, and counts what that cost."""
+
+    def __init__(
+        self, config: Config, facts: Facts, folder: RunFolder, sampler: Sampler, learner: Learner, display: Display
+    ) -> None:
+        self._config, self._folder, self._sampler, self._learner = config, folder, sampler, learner
+        self._display, self._architecture = display, learner.passes.architecture
+        self.facts, self.hidden_size = facts, self._architecture.hidden
+        self._models: dict[str, Decoder] = {}
+        self._passes = {self._architecture: learner.passes}
+        self.begin(0)
+
+    def begin(self, iteration: int) -> None:
+        self._iteration, self._draws, self._groups, self._asides = iteration, 0, 0, 0
+        self.played: list[Episode] = []  # from the start, by the policy or the expert
+        self.sampled = False
+        self.counts: Counter[str] = Counter({"train/env_steps": 0})
+        self.sampling_seconds = 0.0
+
+    def draw_tasks(self) -> list[Task]:
+        self._draws += 1
+        return tasks.training_tasks(
+            self._config.seed, self._iteration, self.facts.tasks, self.facts.available, self._draws - 1
+        )
+
+    def play(self, tasks: Sequence[Task], sizes: Sequence[int] | None = None) -> list[Episode]:
+        self.sampled = True
+        return self._from_start(self._jobs(tasks, [self.facts.group_size] * len(tasks) if sizes is None else sizes))
+
+    def demonstrate(self, tasks: Sequence[Task], reply: str) -> list[Episode]:
+        return self._from_start([Demonstration(job=job, reply=reply) for job in self._jobs(tasks, [1] * len(tasks))])
+
+    def branch(self, branches: Sequence[Branch]) -> list[Episode | None]:
+        for branch in (branch for branch in branches if not 0 <= branch.turn < len(branch.source.turns)):
+            raise RunError(f"cannot branch at turn {branch.turn} of an episode with {len(branch.source.turns)} turns")
+        rollouts = self._ask([replace(branch, key=self._key()) for branch in branches], "branching", "branch")
+        steps = sum(len(e.turns) - b.turn for e, b in zip(rollouts.answers, branches, strict=True) if e)
+        self.counts.update({"train/env_steps": steps, "branch/replayed_steps": rollouts.replayed_steps})
+        self.counts.update({"branch/played": len(rollouts.episodes), "branch/diverged": rollouts.answers.count(None)})
+        return rollouts.answers
+
+    def write(self, messages: Sequence[str], max_tokens: int) -> list[Episode]:
+        requests = [Completion(message=message, max_tokens=max_tokens, key=self._key()) for message in messages]
+        written = self._ask(requests, "writing", "write").episodes
+        self.counts["train/shortened_notes"] += sum(episode.turns[0].dropped for episode in written)
+        return written
+
+    def score(
+        self,
+        terms: Terms,
+        mask: np.ndarray | None = None,
+        *,
+        notes: Sequence[str] | None = None,
+        where: Literal["start", "end"] = "end",
+        model: str | Weights | None = None,
+        hidden: bool = False,
+    ) -> Scores:
+        mask, architecture = terms.mask if mask is None else mask, self._architecture
+        if isinstance(model, str):
+            if model not in self._models:
+                self._models[model] = agentrl_models.load(model, mesh=self._learner.passes.mesh)
+            architecture, model = self._models[model].architecture, self._models[model].weights
+        if notes is not None:
+            turns = list(terms.turns)
+            for row in (row for row in np.flatnonzero(mask.any(axis=1)).tolist() if notes[row]):
+                limit = architecture.max_positions - len(turns[row].reply)
+                prompt = self._prompter.annotated(turns[row].prompt, notes[row], where, limit=limit)
+                turns[row] = replace(turns[row], prompt=prompt.ids)
+                self.counts["train/shortened_notes"] += prompt.dropped
+            terms = replace(terms, turns=turns)
+        return self._passes_of(architecture).scores(model or self._learner.state.weights, terms, mask, hidden=hidden)
+
+    def features(self, terms: Terms, depth: float = 1.0) -> np.ndarray:
+        weights, layers = self._learner.state.weights, max(round(depth * self._architecture.layers), 1)
+        architecture = replace(self._architecture, layers=layers)
+        if depth < 1:  # the lower layers, without the scale that was learned for the last
+            stacked = {name: weights[name][:layers] for name, x in architecture.tensors().items() if x.stacked}
+            weights = weights | stacked | {"norm": jnp.ones_like(weights["norm"])}
+        first = np.broadcast_to(np.arange(terms.mask.shape[1]) == 0, terms.mask.shape)
+        return np.asarray(self._passes_of(architecture).scores(weights, terms, first, hidden=True).hidden)
+
+    def snapshot(self) -> Weights:
+        return jax.tree.map(jnp.copy, self._learner.state.weights)
+
+    def output_layer(self) -> Array:
+        return jnp.copy(self._learner.state.weights[self._architecture.head])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._prompter.codec.decode(ids)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self._config.prompt, Codec(self._folder.model))
+
+    def _passes_of(self, architecture: Architecture) -> Passes:
+        if architecture not in self._passes:
+            self._passes[architecture] = self._learner.passes.for_scoring(architecture)
+        return self._passes[architecture]
+
+    def _jobs(self, chosen: Sequence[Task], sizes: Sequence[int]) -> list[Job]:
+        self._groups += len(chosen)
+        return tasks.training_jobs(self._config.seed, self._iteration, chosen, sizes, self._groups - len(chosen))
+
+    def _key(self) -> tuple[int, ...]:
+        self._asides += 1
+        return self._config.seed, self._iteration, _ASIDE, self._asides
+
+    def _from_start(self, requests: Sequence[Request]) -> list[Episode]:
+        rollouts = self._ask(requests, "sampling", "sampler")
+        self.played += rollouts.episodes
+        self.counts["train/env_steps"] += sum(len(episode.turns) for episode in rollouts.episodes)
+        return rollouts.episodes
+
+    def _ask(self, requests: Sequence[Request], activity: str, counted: str) -> Rollouts:
+        start = perf_counter()
+        rollouts = playing.play(self._sampler, requests, self._config.rollout.temperature, self._display, activity)
+        self.sampling_seconds += perf_counter() - start
+        self._display.status("learning")
+        self.counts[f"{counted}/computed_tokens"] += rollouts.computed_tokens
+        return rollouts

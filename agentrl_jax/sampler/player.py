@@ -1,0 +1,121 @@
+"""One episode at a time, as a generator that yields each reply it waits for. It knows no model."""
+
+import re
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from agentrl_jax.episodes import Episode, Job, Turn
+from agentrl_jax.errors import RunError
+from agentrl_jax.requests import Branch, Completion, Demonstration, Request
+from agentrl_jax.sampler.codec import Codec
+from agentrl_jax.sampler.environment import CheckedEnvironment, Outcome
+from agentrl_jax.sampler.prompts import Conversation, Prompter
+from agentrl_jax.sampler.reading import Menu, Reader
+from agentrl_jax.sampler.reply import Reply, trie
+from agentrl_jax.sampler.restoring import Restorer
+from agentrl_jax.sampler.settings import Setup
+
+Play = Generator[Reply, None, Episode | None]
+# Most draws of a branch's first reply, to find one that fits its pattern. Constrained ones cost next to nothing.
+_FREE_DRAWS, _CONSTRAINED_DRAWS = 8, 256
+
+
+class Player:
+    def __init__(self, setup: Setup, codec: Codec, limit: int) -> None:
+        self._rollout, self._codec, self._limit = setup.rollout, codec, limit
+        self._prompter, self._reader = Prompter(setup.prompt, codec), Reader(setup, codec)
+        self.restorer = Restorer(snapshots=setup.branches)
+        self.version = 0
+
+    def play(self, request: Request, environment: CheckedEnvironment) -> Play:
+        if isinstance(request, Completion):
+            return (yield from self._completion(request))
+        if isinstance(request, Branch):
+            job, turns = replace(request.source.job, key=request.key), list(request.source.turns[: request.turn])
+            outcomes = self.restorer.restore(request.source, request.turn, environment)
+            most = min(self._rollout.max_turns, request.turn + (request.max_turns or self._rollout.max_turns))
+        else:
+            job = request.job if isinstance(request, Demonstration) else request
+            turns, outcomes, most = [], [environment.reset(job)], self._rollout.max_turns
+        if outcomes is None:
+            return None
+
+        conversation, goal, success = Conversation(self._prompter), "", None
+        for index, now in enumerate(outcomes):  # grows as the episode goes on
+            goal, success = now.goal or goal, now.success if index and now.success is not None else success
+            if now.terminated or now.truncated or index == most:
+                break
+            menu = self._reader.menu(now.actions)
+            longest = max(map(len, menu), default=self._rollout.max_new_tokens)
+            limit, drop = self._limit - longest, self._rollout.overflow == "drop"
+            prompt = conversation.prompt(goal, now.observation, now.actions, limit=limit, drop=drop)
+            if prompt is None:
+                break
+            if index == len(turns):
+                if isinstance(request, Job):
+                    self.restorer.remember(job, now, environment)
+                if isinstance(request, Demonstration):
+                    reply = self._scripted(prompt.ids, menu, now, request.reply)
+                else:
+                    first = request.first if isinstance(request, Branch) and index == request.turn else None
+                    reply = yield from self._sampled(prompt.ids, menu, longest, (*job.key, index), first)
+                text, action, span, parsed = self._reader.read(reply.tokens, menu)
+                outcomes.append(after := environment.step(action))
+                said = {"text": text, "action": action, "action_span": span, "dropped": prompt.dropped}
+                found = {"observation": now.observation, "state": now.state, "reward": after.reward}
+                turns.append(self._turn(reply, **said, **found, valid=parsed and after.valid))
+            conversation.record(turns[index].text, self._reader.body(turns[index].reply.tolist()), turns[index].action)
+        causes = {"terminated": now.terminated, "truncated": now.truncated, "max_turns": len(turns) == most}
+        end: Any = next((cause for cause, applies in causes.items() if applies), "context")
+        success = sum(turn.reward for turn in turns) > 0 if success is None else success
+        return Episode(
+            job=job, goal=goal, turns=tuple(turns), last_observation=now.observation, success=success, end=end
+        )
+
+    def _sampled(
+        self, prompt: np.ndarray, menu: Menu, longest: int, key: Sequence[int], first: tuple[str, bool] | None
+    ) -> Generator[Reply, None, Reply]:
+        """A reply of the policy. Drawing again, unlike narrowing the menu, leaves it the policy's own log-probs."""
+        rng = np.random.default_rng(key)
+        for _ in range(_CONSTRAINED_DRAWS if menu else _FREE_DRAWS):
+            reply = Reply(prompt, rng.random(longest, np.float32), trie(menu) if menu else None, self._reader.stops)
+            yield reply
+            if first is None or bool(re.search(first[0], self._reader.read(reply.tokens, menu).action)) == first[1]:
+                break
+        return reply
+
+    def _scripted(self, prompt: np.ndarray, menu: Menu, now: Outcome, form: str) -> Reply:
+        if now.expert_action is None:
+            raise RunError(f"the environment gave no expert_action with the observation {now.observation!r:.200}")
+        tokens = self._reader.spell(now.expert_action, menu, form)
+        reply = Reply(prompt, np.zeros(len(tokens)), trie(menu) if menu else None, lambda said: said == tokens)
+        while not reply.finish:
+            reply.add(tokens[len(reply.tokens)], 0.0, 0.0)
+        return reply
+
+    def _completion(self, request: Completion) -> Play:
+        most = min(request.max_tokens, self._limit // 2)
+        prompt = self._prompter.lone_message(request.message, limit=self._limit - most)
+        uniform = np.random.default_rng(request.key).random(most, np.float32)
+        reply = Reply(prompt.ids, uniform, None, lambda tokens: tokens[-1] in self._codec.stop_ids)
+        yield reply
+        text = self._codec.decode(reply.tokens[: -1 if reply.finish == "stop" else None])
+        said = {"text": text, "action": "", "action_span": (0, 0), "dropped": prompt.dropped}
+        turn = self._turn(reply, **said, observation=request.message, state="", reward=0.0, valid=True)
+        job = Job(split="train", task=None, seed=0, group=0, key=request.key)
+        return Episode(job=job, goal="", turns=(turn,), last_observation="", success=False, end="terminated")
+
+    def _turn(self, reply: Reply, **fields: Any) -> Turn:
+        return Turn(
+            prompt=reply.prompt,
+            reply=np.array(reply.tokens, np.int32),
+            logp=np.array(reply.logp, np.float32),
+            entropy=np.array(reply.entropy, np.float32),
+            allowed=tuple(reply.allowed) or None,
+            finish=reply.finish or "length",
+            version=self.version,
+            **fields,
+        )

@@ -1,0 +1,63 @@
+"""Whole runs of a tiny model in this process, with what reached the sampler and the learner kept for inspection."""
+
+import itertools
+from types import SimpleNamespace
+
+import jax
+import pytest
+from agentrl_models.sharding import make_mesh
+
+from agentrl_jax.learner.learner import Learner
+from agentrl_jax.learner.passes import Passes
+from agentrl_jax.run import loop
+from agentrl_jax.run.config import read_config
+from agentrl_jax.sampler.runner import InlineSampler
+from tests import environments
+
+SMALL = (
+    "iterations=3 rollout.tasks=2 rollout.group_size=6 rollout.max_new_tokens=4 rollout.max_context=256 eval.every=0 "
+    "checkpoint.every=0 sampler.placement=inline sampler.batch_tokens=32 sampler.cache_tokens=1024 algorithm.kl=0 "
+    "algorithm.loss=null learner.row_tokens=128 learner.minibatches=1 learner.epochs=1 "
+    "optimizer.learning_rate=1e-3 env.args.menu=false"
+)
+
+
+@pytest.fixture(scope="session")
+def skills_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("skills") / "skills.yaml"
+    path.write_text("door: Always take the apple.\ncellar: Bring a lamp.\n")
+    return path
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path, monkeypatch):
+    """`train("factor warmup=1", "iterations=2")`. By default, replies are four free tokens, and an odd length wins."""
+    seen, count = SimpleNamespace(), itertools.count()
+    monkeypatch.setattr(loop, "make_mesh", lambda: make_mesh(jax.devices()[:1]))
+
+    def watch(owner, name, record):
+        original = getattr(owner, name)
+
+        def watched(self, *args, **options):
+            result = original(self, *args, **options)
+            record(args, result)
+            return result
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(Learner, "update", lambda args, result: seen.run.terms.append(args[0]))
+    watch(Passes, "gradient", lambda args, result: seen.run.updates.append((args[1], jax.device_get(result.gradient))))
+    watch(Passes, "scores", lambda args, result: seen.run.scored.append((args[1], result)))
+    watch(InlineSampler, "play", lambda args, result: seen.run.played.extend(zip(args[0], result.answers, strict=True)))
+
+    def train(method, overrides="", env="Guided", folder=None):
+        seen.run = run = SimpleNamespace(terms=[], updates=[], scored=[], played=[])
+        name, *args = method.split()
+        words = [f"model.name={tiny_model}", f"env.name={environments.__file__}:{env}", f"algorithm.name={name}"]
+        words += [*SMALL.split(), *(f"algorithm.args.{arg}" for arg in args), *overrides.split()]
+        words += [f"run_dir={folder or tmp_path / str(next(count))}"]
+        run.folder, run.metrics, _ = loop.train(read_config("quickstart", words))
+        run.column = lambda key: [line.get(key) for line in run.metrics]
+        return run
+
+    return train
