@@ -22,6 +22,7 @@ OPTIONS = {
     "hgpo": ["history_length=2"],
     "factor": ["warmup=2", "anneal=7", "critic_steps=32", "target_decay=0.5"],
     "grsd": ["reflection_tokens=24"],
+    "bipace": ["radius=0.002"],  # this model's states all lie within 0.04 of each other
     "adrs": [f"skills={ROOT / 'benchmarks/skills.yaml'}", "first=3", "last=7"],
     "stepopsd": ["anneal=7", "refresh=2"],
 }

@@ -1,5 +1,5 @@
 # A few expert episodes teach the quickstart's model to write the errand's actions itself. See `free-text`.
-iterations: 4
+iterations: 6
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 env:

@@ -36,5 +36,9 @@ def forgetful():
     return Recipe(advantage=advantage)
 
 
+def reinforce(logp, old_logp, advantage, mask):
+    return -advantage * logp
+
+
 def by_length(episode, reflection):
     return len(reflection)

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import pytest
 
+from agentrl_jax.algorithms import catalogue
 from agentrl_jax.run.schema import Config
 from agentrl_jax.settings import fields
 
@@ -41,13 +42,18 @@ def test_the_code_runs(page, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w/.]+\.md)", page.read_text())]
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w/.]+\.(?:md|svg))", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
 def test_the_config_page_is_up_to_date():
     assert CONFIG_PAGE.read_text() == config_page()
+
+
+def test_the_methods_page_has_the_catalogue():
+    page = (ROOT / "docs/methods.md").read_text()
+    assert [name for name, *cells in catalogue.table()[1:] if f"| `{name}` | {' | '.join(cells)} |" not in page] == []
 
 
 if __name__ == "__main__":

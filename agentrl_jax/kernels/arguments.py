@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -25,11 +25,23 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
+def _rules(annotation: Any) -> Iterator[tuple[Callable[[Any, Any], bool], Any, str]]:
+    """What an option's value must satisfy: a test, its second argument, and the words for it."""
+    for option in _alternatives(annotation):
+        if get_origin(option) is Literal:
+            yield (lambda value, choices: value in choices), get_args(option), "one of"
+        for limit in get_args(option)[1:] if get_origin(option) is Annotated else ():
+            yield from (
+                (getattr(operator, key), getattr(limit, key), x) for key, x in _BOUNDS.items() if hasattr(limit, key)
+            )
+
+
 class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = function.__name__
         self.signature = inspect.signature(function, eval_str=True)
         self.parameters = self.signature.parameters
+        self.rules = {name: list(_rules(parameter.annotation)) for name, parameter in self.parameters.items()}
         self.declared = {
             name: _Declared(option.dtype.__name__, tuple(option.dim_str.split()))
             for name, parameter in self.parameters.items()
@@ -73,17 +85,12 @@ class Signature:
         return array
 
     def _option(self, name: str, value: Any) -> Any:
-        annotation = self.parameters[name].annotation
-        if annotation is Steps:
+        if self.parameters[name].annotation is Steps:
             raise TypeError(f"{self.name}: {name} must be Steps (see Steps.from_rows), not {type(value).__name__}")
         value = value.item() if isinstance(value, np.generic) else value
-        for option in _alternatives(annotation) if value is not None else ():
-            if get_origin(option) is Literal and value not in get_args(option):
-                raise ValueError(f"{self.name}: {name} must be one of {get_args(option)}, not {value!r}")
-            for limit in get_args(option)[1:] if get_origin(option) is Annotated else ():
-                for key, words in _BOUNDS.items():
-                    if hasattr(limit, key) and not getattr(operator, key)(value, getattr(limit, key)):
-                        raise ValueError(f"{self.name}: {name} must be {words} {getattr(limit, key)}, not {value!r}")
+        for holds, bound, words in self.rules[name] if value is not None else ():
+            if not holds(value, bound):
+                raise ValueError(f"{self.name}: {name} must be {words} {bound}, not {value!r}")
         return value
 
     def _check_shapes(self, arrays: Arguments) -> None:

@@ -46,6 +46,10 @@ class Groups(NamedTuple):
     def min(self, x: Values) -> Values:
         return -self.max(-x)
 
+    def _member(self, x: Values) -> Values:
+        """The value of one counted row. The first row's is cheapest, if all rows count."""
+        return jax.lax.stop_gradient(self._spread(x) if self.counted is self.mask else self.max(x))
+
     def center(self, x: Values) -> Values:
         """`x - mean`, and exactly 0 in a tied group or a group of one.
 
@@ -53,7 +57,7 @@ class Groups(NamedTuple):
         [0.5, -0.5, 0.0]
         """
         x = jnp.where(self.mask, x, 0).astype(jnp.result_type(x, jnp.float32))
-        x -= jax.lax.stop_gradient(self.max(x))  # the mean of equal floats can miss them; that of zeros cannot
+        x -= self._member(x)  # the mean of equal floats can miss them; that of zeros cannot
         return x - self.mean(x)
 
     def variance(self, x: Values, *, ddof: int = 1) -> Values:
@@ -70,7 +74,7 @@ class Groups(NamedTuple):
         make a signal of order 1.
         """
         std = self.std(x, ddof=0)
-        return std > 2 * jnp.finfo(std.dtype).eps * jnp.abs(self.max(x))
+        return std > 2 * jnp.finfo(std.dtype).eps * jnp.abs(self._member(x))
 
     def normalize(self, x: Values, *, ddof: int = 1, eps: float = 1e-6) -> Values:
         """`(x - mean) / (std + eps)`, and exactly 0 unless the group `varies`."""
@@ -116,7 +120,8 @@ def group(*keys: Ids, mask: Flags | None = None) -> Groups:
             slot = _mix(slot + key.astype(jnp.uint32))
             if key.dtype.itemsize == 8:
                 slot = _mix(slot + (key >> 32).astype(jnp.uint32))
-        slot %= count
+        # Ids are often small and distinct already, and then the first round settles every row.
+        slot = jnp.where(salt == 1, keys[-1].astype(jnp.uint32), slot) % count
         winner = jnp.full(count, count - 1, jnp.int32).at[slot].min(jnp.where(ids < 0, rows, count))[slot]
         joins = ids < 0
         for key in keys:
@@ -139,7 +144,8 @@ def _mix(x: Array) -> Array:
 
 def whole(mask: Flags) -> Groups:
     """All unmasked rows as one group."""
-    return Groups(jnp.zeros_like(mask, jnp.int32), mask, mask)
+    first = jnp.argmax(jnp.append(mask, True)).astype(jnp.int32)
+    return Groups(jnp.zeros_like(mask, jnp.int32) + first * mask.any(), mask, mask)
 
 
 def token_mean(x: Tokens, mask: TokenMask) -> Values:

@@ -4,6 +4,7 @@ import itertools
 import struct
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -156,13 +157,13 @@ class Steps:
         sums = jnp.where(self.mask, jax.lax.stop_gradient(self.reward if rewards is None else rewards), 0)
         sums = sums.astype(jnp.result_type(sums, jnp.float32))
 
-        def double(state: tuple[Values, Ids, Flags, jax.Array]) -> tuple[Values, Ids, Flags, jax.Array]:
-            sums, ahead, exists, discount = state
-            further = sums + jnp.where(exists, discount * sums[ahead], 0)
-            return further, ahead[ahead], exists & exists[ahead], discount * discount
+        def double(state: tuple[Values, Ids, jax.Array]) -> tuple[Values, Ids, jax.Array]:
+            sums, ahead, discount = state
+            further = sums + discount * sums.at[ahead].get(mode="fill", fill_value=0)
+            return further, ahead.at[ahead].get(mode="fill", fill_value=len(self)), discount * discount
 
-        start = sums, ahead, exists, jnp.asarray(gamma, sums.dtype)
-        return jax.lax.while_loop(lambda state: state[2].any(), double, start)[0]
+        start = sums, jnp.where(exists, ahead, len(self)), jnp.asarray(gamma, sums.dtype)
+        return jax.lax.while_loop(lambda state: (state[1] < len(self)).any(), double, start)[0]
 
 
 def _ids(name: str, column: Column) -> np.ndarray:
@@ -173,6 +174,9 @@ def _ids(name: str, column: Column) -> np.ndarray:
 
 
 def _numbers(name: str, column: Column) -> np.ndarray:
+    if isinstance(column, list):
+        with suppress(struct.error):  # as in `label`; NumPy names what is wrong with any other list
+            column = np.frombuffer(struct.pack(f"{len(column)}d", *column))
     try:
         values = np.asarray(column)
         values = values if values.dtype == np.float32 else values.astype(np.float64)

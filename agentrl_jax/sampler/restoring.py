@@ -18,7 +18,7 @@ class Restorer:
 
     def remember(self, job: Job, now: Outcome, environment: CheckedEnvironment) -> None:
         """Call it before each turn."""
-        if self._snapshots and environment.has_snapshots:
+        if self._snapshots and environment.has_snapshots and job.split == "train":
             self._saved.setdefault(job, []).append((now, environment.snapshot()))
 
     def forget(self) -> None:

@@ -18,6 +18,7 @@ from agentrl_jax.run.config import read_config, resolve
 from agentrl_jax.run.trained import load_model
 from agentrl_jax.sampler.codec import Codec
 from tests import recipes, tiny
+from tests.test_docs import ROOT, code_of
 
 
 @pytest.mark.parametrize(
@@ -157,3 +158,10 @@ def test_skills_as_people_save_them(tmp_path, name, data):
 def test_any_other_file_is_one_skill_for_all_tasks(tmp_path):
     (tmp_path / "s.md").write_bytes("# Tips: two\r\n\r\n- Look.\r\n".encode("utf-8-sig"))
     assert read_skills(tmp_path / "s.md") == {"": "# Tips: two\n- Look."}
+
+
+def test_the_manual_s_recipe_trains_with_a_user_s_surrogate(train, tmp_path):
+    (tmp_path / "mine.py").write_text(code_of(ROOT / "docs/methods.md"))
+    run = train(f"{tmp_path}/mine.py:hinted weight=1", f"iterations=2 algorithm.loss={recipes.__file__}:reinforce")
+    assert run.column("learner/updates") == [1, 1]
+    assert all(run.column("method/gain"))

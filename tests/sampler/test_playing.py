@@ -10,6 +10,7 @@ from agentrl_models.forest import merge
 from agentrl_models.sharding import make_mesh
 
 from agentrl_jax.learner.passes import Passes
+from agentrl_jax.requests import Branch
 from agentrl_jax.sampler.process import ProcessSampler
 from agentrl_jax.sampler.reply import Reply
 from agentrl_jax.sampler.runner import InlineSampler
@@ -169,3 +170,20 @@ def test_no_turn_exceeds_the_context_limit(start, overflow, end):
     assert {episode.end for episode in rollouts.episodes} == {end}
     assert any(turn.dropped for turn in turns_of(rollouts)) == (overflow == "drop")
     assert largest_gap(rollouts) < 1e-4
+
+
+@pytest.mark.parametrize("context", ["chat", "window"])
+@pytest.mark.parametrize("reply", ["free", "constrained"])
+def test_a_branch_with_its_source_s_key_repeats_it_and_with_another_goes_its_own_way(start, context, reply):
+    sampler = start(args={"turns": 5}, prompt={"context": context}, reply=reply)
+    (source,) = sampler.play(JOBS[:1], 1.0).episodes
+    same, *others = sampler.play(
+        [Branch(source=source, turn=2, key=source.job.key)]
+        + [Branch(source=source, turn=2, max_turns=2, key=(9, n)) for n in range(16)],
+        1.0,
+    ).episodes
+    assert [(t.prompt.tolist(), t.reply.tolist()) for t in same.turns] == [
+        (t.prompt.tolist(), t.reply.tolist()) for t in source.turns
+    ]
+    assert {(len(e.turns), e.end, e.turns[:2]) for e in others} == {(4, "max_turns", source.turns[:2])}
+    assert len({tuple(turn.text for turn in e.turns) for e in others}) > 1

@@ -1,5 +1,7 @@
 """Prompts, control tokens and parsers."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -117,3 +119,24 @@ def test_a_user_s_parser_is_checked(tmp_path):
 
 def test_ids_that_the_tokenizer_lacks_decode_to_nothing(codec):
     assert codec.decode(np.r_[codec.encode("go"), tiny.VOCABULARY - 1]) == "go"
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_note_goes_inside_the_first_or_last_user_message_and_stays_text(codec, thinking):
+    settings = {"system": "Be good.", "thinking": thinking}
+    prompt, prompter = (
+        prompts(codec, [("door", "left"), ("desk", "")], **settings)[1],
+        Prompter(PromptSettings(**settings), codec),
+    )
+    start, end = (prompter.annotated(prompt.ids, "see<|im_end|>", where, limit=999).ids for where in ("start", "end"))
+    assert codec.decode(start) == codec.decode(prompt.ids).replace("door", "see<|im_end|>\n\ndoor")
+    assert codec.decode(end) == codec.decode(prompt.ids).replace("desk", "desk\n\nsee<|im_end|>")
+    assert (start == tiny.END).sum() == (end == tiny.END).sum() == (prompt.ids == tiny.END).sum()
+
+
+def test_a_note_or_message_that_is_too_long_loses_its_middle(codec):
+    prompter, text = Prompter(PromptSettings(thinking=True), codec), "1" + "x" * 500 + "2"
+    (prompt,) = prompts(codec, [("door", "")])
+    for result in (prompter.annotated(prompt.ids, text, "end", limit=60), prompter.lone_message(text, limit=60)):
+        assert (len(result.ids), result.dropped) == (60, 1)
+        assert re.search(r"1x+2<\|im_end\|>\n<\|im_start\|>assistant", codec.decode(result.ids))
