@@ -64,19 +64,24 @@ def draw(
     uniform: Float[Array, "draws"],
     candidates: Int[Array, "candidates"] | None,
     allowed: Bool[Array, "draws candidates"] | None,
+    within: Bool[Array, "draws candidates"] | None,
     temperature: float,
     *,
     dtype: str,
     greedy: bool,
 ) -> tuple[Int[Array, "draws"], Float[Array, "draws"], Float[Array, "draws"]]:
-    """The token after each slot, with its log-prob and the entropy. One uniform number decides each draw."""
+    """The token after each slot, with its log-prob and the entropy. One uniform number decides each draw.
+
+    `within` narrows what is drawn, but not the distribution that is reported.
+    """
     logp, entropy = distribution(
         hidden[slots], head if candidates is None else head[candidates], allowed, temperature, dtype
     )
+    drawn = logp if within is None else jax.nn.log_softmax(jnp.where(within, logp, -1e30))
     if greedy:
-        choice = logp.argmax(axis=1)
+        choice = drawn.argmax(axis=1)
     else:
-        p = jnp.exp(logp)
+        p = jnp.exp(drawn)
         below = jnp.cumsum(p, axis=1)
         # Rounding in the sum must never select a token of probability 0.
         below = jnp.where(p > 0, below, 0)

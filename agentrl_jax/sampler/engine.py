@@ -111,11 +111,15 @@ class Engine:
         self.computed_tokens += int(before[-1])
 
     def _draw(self, replies: list[Reply], temperature: float) -> None:
-        candidates = allowed = None
+        candidates = allowed = within = None
         size = _power_of_two(len(replies))
         if replies[0].choices is not None:
             size = _MOST_DRAWS  # cheap whatever the size, so one shape serves
             candidates, allowed = candidate_table([tuple(reply.choices or ()) for reply in replies], size)
+            if any(reply.within for reply in replies):
+                within = allowed.copy()
+                for row, reply in zip(within, replies, strict=False):
+                    row &= np.isin(candidates, list(reply.within or reply.choices or ()))
         drawn = compute.draw(
             self._weights[self._architecture.head],
             self._memory.hidden,
@@ -123,6 +127,7 @@ class Engine:
             _padded([reply.uniform[len(reply.tokens)] for reply in replies], size, dtype=np.float32),
             candidates,
             allowed,
+            within,
             temperature or 1.0,
             dtype=self._dtype,
             greedy=temperature == 0,

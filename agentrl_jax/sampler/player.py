@@ -19,8 +19,7 @@ from agentrl_jax.sampler.restoring import Restorer
 from agentrl_jax.sampler.settings import Setup
 
 Play = Generator[Reply, None, Episode | None]
-# Most draws of a branch's first reply, to find one that fits its pattern. Constrained ones cost next to nothing.
-_FREE_DRAWS, _CONSTRAINED_DRAWS = 8, 256
+_MOST_DRAWS = 8  # of a branch's first free reply, to find one that fits its pattern
 
 
 class Player:
@@ -78,12 +77,17 @@ class Player:
     def _sampled(
         self, prompt: np.ndarray, menu: Menu, longest: int, key: Sequence[int], first: tuple[str, bool] | None
     ) -> Generator[Reply, None, Reply]:
-        """A reply of the policy. Drawing again, unlike narrowing the menu, leaves it the policy's own log-probs."""
-        rng = np.random.default_rng(key)
-        for _ in range(_CONSTRAINED_DRAWS if menu else _FREE_DRAWS):
-            reply = Reply(prompt, rng.random(longest, np.float32), trie(menu) if menu else None, self._reader.stops)
+        """A reply of the policy, with its own log-probs, whose action fits `first` if one can be found."""
+
+        def fits(action: str) -> bool:
+            return first is None or bool(re.search(first[0], action)) == first[1]
+
+        rng, within = np.random.default_rng(key), first and trie(ids for ids, action in menu.items() if fits(action))
+        for _ in range(_MOST_DRAWS):
+            uniform = rng.random(longest, np.float32)
+            reply = Reply(prompt, uniform, trie(menu) or None, self._reader.stops, within or None)
             yield reply
-            if first is None or bool(re.search(first[0], self._reader.read(reply.tokens, menu).action)) == first[1]:
+            if menu or first is None or fits(self._reader.read(reply.tokens, menu).action):
                 break
         return reply
 
@@ -91,7 +95,7 @@ class Player:
         if now.expert_action is None:
             raise RunError(f"the environment gave no expert_action with the observation {now.observation!r:.200}")
         tokens = self._reader.spell(now.expert_action, menu, form)
-        reply = Reply(prompt, np.zeros(len(tokens)), trie(menu) if menu else None, lambda said: said == tokens)
+        reply = Reply(prompt, np.zeros(len(tokens)), trie(menu) or None, lambda said: said == tokens)
         while not reply.finish:
             reply.add(tokens[len(reply.tokens)], 0.0, 0.0)
         return reply

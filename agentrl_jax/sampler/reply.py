@@ -24,6 +24,7 @@ class Reply:
     uniform: np.ndarray  # a random number for each token that it may have
     choices: Trie | None = None  # what may still follow, if it is constrained
     stops: Callable[[Sequence[int]], bool] = lambda tokens: False
+    within: Trie | None = None  # a part of `choices` to draw from; log-probs stay those among all choices
     tokens: list[int] = field(default_factory=list)
     logp: list[float] = field(default_factory=list)
     entropy: list[float] = field(default_factory=list)
@@ -48,7 +49,7 @@ class Reply:
                 self.finish = "stop" if self.stops(self.tokens) else None if self.room else "length"
                 return
             self.allowed.append(tuple(self.choices))
-            self.choices = self.choices[token]
+            self.choices, self.within = self.choices[token], self.within and self.within[token]
             if len(self.choices) != 1:
                 self.finish = None if self.choices else "stop"
                 return

@@ -14,7 +14,7 @@ from agentrl_jax.run.trained import load_model
 
 def test_a_run_in_format_1_is_read_and_resumed(tmp_path):
     folder = RunFolder(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "run"))
-    assert load_model(folder).weights["q"][1, 2, 3] == np.float32(0.011764904)
+    assert load_model(folder).weights["q"][1, 2, 3] == 0.011764904484152794
     first = read_episodes(folder.episodes_file(2))[0]
     assert [turn.action for turn in first.turns] == ["go to shelf", "go to desk", "go to shelf"]
     assert (first.goal, len(first.turns[2].prompt)) == ("Bring the key from the bed to the desk.", 62)

@@ -187,3 +187,13 @@ def test_a_branch_with_its_source_s_key_repeats_it_and_with_another_goes_its_own
     ]
     assert {(len(e.turns), e.end, e.turns[:2]) for e in others} == {(4, "max_turns", source.turns[:2])}
     assert len({tuple(turn.text for turn in e.turns) for e in others}) > 1
+
+
+def test_a_branch_can_be_held_to_an_action_and_keeps_the_policy_s_log_probs(start):
+    sampler = start("Shelves", reply="constrained", max_turns=1)
+    (source,) = sampler.play(JOBS[:1], 1.0).episodes
+    firsts = [("100", True), ("0", False), ("cellar", True)]
+    rollouts = sampler.play([Branch(source=source, turn=0, first=first, key=(1,)) for first in firsts], 1.0)
+    assert [turn.action for turn in turns_of(rollouts)][:2] == ["shelf 100", "shelf 1"]
+    assert all(turn.chosen.any() for turn in turns_of(rollouts))
+    assert largest_gap(rollouts) < 1e-4
