@@ -10,15 +10,16 @@ if TYPE_CHECKING:
     from agentrl_jax.kernels import advantages, credit, losses, segments
     from agentrl_jax.kernels.contract import kernel
     from agentrl_jax.kernels.steps import Steps
+    from agentrl_jax.sampler.checking import check_env
 
-__all__ = ["Steps", "advantages", "credit", "kernel", "losses", "segments"]
+__all__ = ["Steps", "advantages", "check_env", "credit", "kernel", "losses", "segments"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = {"Steps": "steps", "kernel": "contract"}
-    module = import_module(f"agentrl_jax.kernels.{home.get(name, name)}")
+    home = {"Steps": "kernels.steps", "kernel": "kernels.contract", "check_env": "sampler.checking"}
+    module = import_module(f"agentrl_jax.{home.get(name, f'kernels.{name}')}")
     return getattr(module, name) if name in home else module
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,6 +64,9 @@ class Episode:
     last_observation: str
     success: bool
     end: Literal["terminated", "truncated", "max_turns", "context"]
+    task_type: str = ""
+    details: dict[str, Any] = field(default_factory=dict)  # from the environment, for reward functions
+    scores: dict[str, float] = field(default_factory=dict)  # of each reward function, before its weight
 
     @property
     def reward(self) -> float:

@@ -3,9 +3,12 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
+import os
+import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,25 +22,52 @@ def check_name(name: str, built_in: Mapping[str, str], key: str) -> None:
         raise RunError(f"{key}={name!r} {hint} Name your own as package.module:Name or path/file.py:Name")
 
 
-def anchored(name: str, folder: Path) -> str:
-    """The name with its file, if it has one, made absolute, so that it means the same from any folder."""
-    file, _, attribute = name.rpartition(":")
-    return f"{(folder / Path(file).expanduser()).resolve()}:{attribute}" if file.endswith(".py") else name
+def anchored(value: Any) -> Any:
+    """A name with its Python file made absolute, so that it means the same from any folder; so too within a list."""
+    if isinstance(value, list | dict):
+        return [anchored(x) for x in value] if isinstance(value, list) else {k: anchored(x) for k, x in value.items()}
+    found = isinstance(value, str) and re.fullmatch(r"(.+\.py)(:\w+)?", value)
+    if not found or not os.path.isfile(file := os.path.expanduser(found[1])):
+        return value
+    return f"{Path(file).resolve()}{found[2] or ''}"
 
 
 def resolve(name: str, built_in: Mapping[str, str], key: str) -> Any:
     """The object that the config key `key` names."""
     check_name(name, built_in, key)
     home, _, attribute = built_in.get(name, name).rpartition(":")
-    if home.endswith(".py") and not Path(home).is_file():
-        raise RunError(f"{key}={name!r}: there is no file {home}")
-    try:
-        module = _import_file(Path(home).resolve()) if home.endswith(".py") else importlib.import_module(home)
-    except Exception as error:
-        raise RunError(f"{key}={name!r}: importing {home} failed with {describe(error)}") from error
+    module = _import(home, f"{key}={name!r}")
     if not hasattr(module, attribute):
         raise RunError(f"{key}={name!r}: {home} has no {attribute!r}; {nearest(attribute, dir(module))}")
     return getattr(module, attribute)
+
+
+def with_functions(factory: Callable[..., Any], values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """`values`, with names resolved for the parameters whose annotation admits a `Callable`.
+
+    A Python file alone stands for a list of the functions in its `__all__`, or else of its public ones.
+    """
+
+    def load(value: Any, key: str) -> Any:
+        if isinstance(value, list):
+            return [load(item, key) for item in value]
+        if isinstance(value, str) and value.endswith(".py"):
+            members = vars(module := _import(value, f"{key}={value!r}"))
+            own = [name for name, x in members.items() if inspect.isfunction(x) and x.__module__ == module.__name__]
+            return [members[name] for name in members.get("__all__", own) if not name.startswith("_")]
+        return resolve(value, {}, key) if isinstance(value, str) and ":" in value else value
+
+    takes = {name for name, p in inspect.signature(factory).parameters.items() if "Callable" in str(p.annotation)}
+    return {name: load(value, prefix + name) if name in takes else value for name, value in values.items()}
+
+
+def _import(home: str, setting: str) -> ModuleType:
+    if home.endswith(".py") and not Path(home).is_file():
+        raise RunError(f"{setting}: there is no file {home}")
+    try:
+        return _import_file(Path(home).resolve()) if home.endswith(".py") else importlib.import_module(home)
+    except Exception as error:
+        raise RunError(f"{setting}: importing {home} failed with {describe(error)}") from error
 
 
 def describe(error: BaseException) -> str:

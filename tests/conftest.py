@@ -1,9 +1,12 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
 
 from tests import tiny
+
+pytest_plugins = ["tests.runs"]
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_platforms", "cpu")
@@ -22,6 +25,15 @@ def _own_compilation_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Samples of ALFWorld, WebShop, GSM8K and MuSiQue, whose licences keep them out of this repository."""
+    folder = Path(os.environ.get("AGENTRL_TEST_DATA", "none")).resolve()
+    if not (folder / "alfworld").is_dir():
+        pytest.skip("AGENTRL_TEST_DATA does not name the sample data")
+    return folder
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Environments as a user would write them, sound and broken. Runs load them by file name."""
 
+import asyncio
 import itertools
 import os
 import signal
@@ -75,6 +76,42 @@ class Shelves:
 
     def step(self, action):
         return action, 0, False, False, {"actions": ["go to bed"]}
+
+
+class Flaky(Guided):
+    """Fails in its second step on the tasks in `bad`."""
+
+    def __init__(self, fault: str, bad: list[int], menu: bool = True):
+        super().__init__(menu)
+        self.fault, self.bad = fault, bad
+
+    def step(self, action):
+        if self.task in self.bad and self.taken:
+            {"raise": lambda: 1 / 0, "hang": lambda: time.sleep(300), "crash": os.abort}[self.fault]()
+        return super().step(action)
+
+
+class AsyncFlaky(Flaky):
+    async def step(self, action):
+        if self.task in self.bad and self.fault == "hang":
+            await asyncio.sleep(300)
+        return super().step(action)
+
+
+class Waiting(Guided):
+    """Task 0 cannot take its first step until task 1 has taken its last, so it needs them to overlap."""
+
+    def __init__(self, folder: str):
+        super().__init__(turns=3)
+        self.folder = Path(folder)
+
+    def step(self, action):
+        (self.folder / f"process-{os.getpid()}").touch()
+        while self.task == 0 and not (self.folder / "done").exists():
+            time.sleep(0.01)
+        if len(self.taken) == 2:
+            (self.folder / "done").touch()
+        return super().step(action)
 
 
 class Faulty(Doors):

@@ -19,6 +19,13 @@ from agentrl_jax.terms import Loss
 SKILLS = "Skills for this task:\n{}"
 
 
+class _Loader(yaml.BaseLoader):
+    """Every value stays text, and a mapping is a tuple of pairs, so that a repeated phrase loses nothing."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        return tuple(self.construct_pairs(node, deep))
+
+
 def read_skills(path: Path) -> dict[str, str]:
     """Skills by the phrase that a task must contain, in lower case; "" is in every task.
 
@@ -26,18 +33,18 @@ def read_skills(path: Path) -> dict[str, str]:
     """
     try:
         structured = path.suffix.lower() in (".yaml", ".yml", ".json")
-        found = yaml.load(path.read_bytes(), yaml.BaseLoader) if structured else path.read_text("utf-8-sig")
+        found = yaml.load(path.read_bytes(), _Loader) if structured else path.read_text("utf-8-sig")
     except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise RunError(f"cannot read the skills in {path}: {error}") from error
     skills: dict[str, list[str]] = {}
-    for phrase, entry in (found if isinstance(found, dict) else {"*": found or ""}).items():
+    for phrase, entry in found if isinstance(found, tuple) else [("*", found or "")]:
         texts = entry if isinstance(entry, list) else [entry]
         if not all(isinstance(text, str) for text in texts):
             raise RunError(
                 f"in {path}, the skills for {phrase!r} must be a text or a list; quote any text with a colon"
             )
         lines = [line.rstrip() for text in texts for line in text.splitlines() if line.strip()]
-        skills.setdefault(phrase.strip("* ").casefold(), []).extend(lines)
+        skills.setdefault(str(phrase).strip("* ").casefold(), []).extend(lines)
     if not any(skills.values()):
         raise RunError(f"{path} holds no skills")
     return {phrase: "\n".join(lines) for phrase, lines in skills.items() if lines}

@@ -13,6 +13,8 @@ from agentrl_jax.algorithms.signals import EXPERT
 from agentrl_jax.episodes import Episode, read_episodes
 from agentrl_jax.errors import RunError
 
+_REPLIES = {"action-tags": "<action>{action}</action>", "think-action": "<think></think><action>{action}</action>"}
+
 
 def _stored(path: Path, only_successes: bool) -> list[Episode]:
     files = sorted(path.glob("episodes/*.jsonl.gz")) or sorted(path.glob("*.jsonl.gz")) if path.is_dir() else [path]
@@ -25,13 +27,13 @@ def _stored(path: Path, only_successes: bool) -> list[Episode]:
 def sft(*, episodes: str | None = None, only_successes: bool = True, reply: str | None = None) -> Recipe:
     """An iteration has one expert episode for each task, or `rollout.tasks` of `episodes`: a run's folder or a file.
 
-    `reply` is how the expert says a free reply, with {action} in it; by default the bare action, or in action tags
-    if that is the parser.
+    `reply` is how the expert says a free reply, with {action} in it; by default the bare action, in the tags
+    that a built-in parser wants.
     """
     stored = _stored(Path(episodes), only_successes) if episodes else []
 
     def from_expert(batch: Batch) -> Sequence[Episode]:
-        usual = "<action>{action}</action>" if batch.trainer.facts.parser == "action-tags" else "{action}"
+        usual = _REPLIES.get(batch.trainer.facts.parser or "", "{action}")
         return batch.trainer.demonstrate(batch.trainer.draw_tasks(), reply or usual)
 
     def from_files(batch: Batch) -> Sequence[Episode]:

@@ -31,7 +31,17 @@ def minibatches(terms: Terms, count: int, rng: np.random.Generator) -> Iterator[
 
 
 class Learner:
-    def __init__(self, passes: Passes, state: TrainState, settings: LearnerSettings, adam: OptimizerSettings) -> None:
+    def __init__(
+        self,
+        passes: Passes,
+        state: TrainState,
+        settings: LearnerSettings,
+        adam: OptimizerSettings,
+        *,
+        exact_ratio: bool = False,
+    ) -> None:
+        """`exact_ratio`: the loss cannot bear the gap between the sampler's log-probs and the learner's."""
+        self._exact_ratio = exact_ratio
         self.passes, self.state, self._settings, self._adam = passes, state, settings, adam
 
     def update(
@@ -50,18 +60,19 @@ class Learner:
         """
         settings, sampler_logp, rate = self._settings, terms.old_logp, self._adam.rate(iteration)
         gap = None
-        if settings.old_logp == "recompute":
+        count = -(-len(terms) // settings.minibatch_turns) if settings.minibatch_turns else settings.minibatches
+        on_policy = settings.old_logp == "auto" and count * settings.epochs == 1
+        if settings.old_logp == "recompute" or (settings.old_logp == "auto" and self._exact_ratio and not on_policy):
             scores = self.passes.scores(self.state.weights, terms)
             gap = _gap(scores, sampler_logp)
             correction = np.asarray(importance_weights(scores.logp, sampler_logp, terms.mask))
             terms = replace(terms, old_logp=scores.logp).with_signals(importance=correction)
-        on_policy = settings.old_logp == "auto" and settings.minibatches * settings.epochs == 1
 
         rng = np.random.default_rng([seed, iteration])
         applied: list[dict[str, float]] = []
         nodes = tokens = non_finite = 0
         epochs = range(settings.epochs * train)
-        for rows in (rows for _ in epochs for rows in minibatches(terms, settings.minibatches, rng)):
+        for rows in (rows for _ in epochs for rows in minibatches(terms, count, rng)):
             batch = terms.select(rows)
             if reweigh:
                 batch = replace(batch, coefficient=reweigh(batch, self.passes.scores(self.state.weights, batch)))

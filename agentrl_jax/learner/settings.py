@@ -13,6 +13,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class LearnerSettings(Settings):
     minibatches: PositiveInt = 1
     """Updates in an epoch, however many turns the batch has."""
+    minibatch_turns: PositiveInt | None = None
+    """In place of `minibatches`: one update for about this many turns, as in verl."""
     epochs: PositiveInt = 1
     """Passes over each batch."""
     row_tokens: Annotated[int, Field(ge=16)] = 2048

@@ -17,7 +17,7 @@ from agentrl_jax.errors import RunError
 from agentrl_jax.run.config import read_config, resolve, to_yaml
 from agentrl_jax.run.display import Display, printable
 from agentrl_jax.run.folder import RunFolder
-from agentrl_jax.run.metrics import outcomes
+from agentrl_jax.sampler.checking import check_env
 
 app = typer.Typer(
     help="Reinforcement learning for multi-turn LLM agents.",
@@ -27,16 +27,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+Source = Annotated[list[str] | None, typer.Argument(metavar="[PRESET | FILE.yaml] [key=value ...]")]
 Iteration = Annotated[int | None, typer.Option(help="The checkpoint to use; by default the newest.")]
 
 
 @contextmanager
-def _command() -> Iterator[Display]:
+def _command(**options: bool) -> Iterator[Display]:
     """Show expected faults as one message, and let SIGTERM unwind as Ctrl-C does."""
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.path.append(os.getcwd())  # for package.module:Name
     try:
-        with Display() as display:
+        with Display(**options) as display:
             yield display
     except Exception as error:
         # By name, because importing the model package's error would import JAX.
@@ -61,7 +62,7 @@ def _run_folder(path: str | Path) -> RunFolder:
 
 @app.command()
 def train(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[PRESET | FILE.yaml] [key=value ...]")] = None,
+    words: Source = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the resolved config, and stop.")] = False,
 ) -> None:
     """Train, or resume training. With no preset or file, the quickstart preset is used."""
@@ -91,7 +92,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics alone, as JSON.")] = False,
 ) -> None:
     """Play held-out tasks with a run's checkpoint, or with a config's untrained model."""
-    with _command() as display:
+    with _command(stderr=as_json) as display:
         source, overrides = _split(words)
         folder = _run_folder(source) if os.path.isdir(source) else None
         if folder is None and iteration is not None:
@@ -101,16 +102,13 @@ def evaluate(
         config = resolve(read_config(str(folder.config_file) if folder else source, overrides))
         from agentrl_jax.run import trained
 
-        episodes = trained.evaluate(config, folder, iteration, display)
-        metrics = outcomes(episodes, "eval")
+        episodes, metrics = trained.evaluate(config, folder, iteration, display)
         if as_json:
-            display.say(json.dumps(metrics))
+            typer.echo(json.dumps(metrics))
             return
         display.episode(next(episode for episode in episodes if episode.turns))
-        display.say(
-            f"Success {metrics['eval/success']:.1%}, mean reward {metrics['eval/reward']:.3f}, "
-            f"over {len(episodes)} episodes of the {config.eval.split} split."
-        )
+        for name, split in {"eval": config.eval.split, **{f"eval_{x}": x for x in config.eval.other_splits}}.items():
+            display.evaluation(metrics, name, split, config.eval.episodes)
 
 
 @app.command()
@@ -127,6 +125,34 @@ def export(
         destination = destination or folder.path / "export"
         trained.export(folder, destination, iteration)
         display.say(f"Exported to {destination}")
+
+
+@app.command()
+def play(
+    words: Source = None,
+    split: Annotated[str, typer.Option(help="The split to take a task from.")] = "train",
+    task: Annotated[int | None, typer.Option(min=0, help="Its index; by default the seed chooses.")] = None,
+) -> None:
+    """Play an episode yourself, and see the model's exact prompts. Type ? for the actions, and \\n for a new line."""
+    with _command(live=False) as display:
+        config = resolve(read_config(*_split(words)))
+        from agentrl_jax.run import manual
+
+        try:
+            episode = manual.play(config, split, task, display, lambda: input("> "))
+        except EOFError:
+            return
+        display.say(episode.last_observation)
+        display.ending(episode)
+
+
+@app.command()
+def check(words: Source = None) -> None:
+    """Test a config's environment for the protocol, repeatability and restoring."""
+    with _command() as display:
+        config = read_config(*_split(words))
+        findings = check_env(config.env.name, config.env.args, splits=["train", config.eval.split])
+        display.say(f"{config.env.name}: {'; '.join(findings)}.")
 
 
 @app.command()

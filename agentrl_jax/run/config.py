@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import yaml
+from agentrl_envs import BUILT_IN, PATH_ARGUMENTS
 
 from agentrl_jax import plugins
 from agentrl_jax.algorithms.catalogue import CATALOGUE, PATH_OPTIONS, RECIPES
@@ -24,7 +25,10 @@ from agentrl_jax.settings import fields, validate
 PRESETS = Path(__file__).parents[1] / "configs"
 
 # Keys that change how long, where or how fast a run goes, but not what it computes, so a resumed run may change them.
-_ADJUSTABLE = re.compile(r"run_dir|iterations|eval\.every|(checkpoint|sampler)\..*|learner\.row_tokens|model\.remat")
+_ADJUSTABLE = re.compile(
+    r"run_dir|iterations|eval\.every|(checkpoint|sampler)\..*|learner\.row_tokens|model\.remat"
+    r"|(env|rewards)\.(timeout|workers|memory_gb|concurrency|retries)"
+)
 _OPTIONS_OF = {"env.name": "env.args", "algorithm.name": "algorithm.args", "algorithm.loss": "algorithm.loss_args"}
 _FIELDS = dict(fields(Config))
 
@@ -32,7 +36,14 @@ Flat = dict[str, Any]  # by dotted key
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-6 as a number, as YAML 1.2 does."""
+    """Reads 1e-6 as a number, as YAML 1.2 does, and a section that appears twice as one."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep=True)
+        for key, value in reversed(self.construct_pairs(node, deep=True)):
+            if isinstance(value, dict) and isinstance(mapping[key], dict):
+                mapping[key] = value | mapping[key]
+        return mapping
 
 
 class _Dumper(yaml.SafeDumper):
@@ -73,9 +84,10 @@ def _nest(flat: Flat) -> dict[str, Any]:
     return tree
 
 
-def _read_file(source: str) -> Flat:
+def _read_file(source: str, folder: Path, within: Sequence[Path]) -> Flat:
+    """A file or a preset, over the one that its key `extends` names."""
     presets = {path.stem: path for path in PRESETS.glob("*.yaml")}
-    path = Path(source) if Path(source).is_file() else presets.get(source)
+    path = folder / source if (folder / source).is_file() else presets.get(source)
     if path is None:
         raise RunError(f"{source!r} is neither a file nor a preset; {nearest(source, presets)}")
     try:
@@ -87,7 +99,20 @@ def _read_file(source: str) -> Flat:
         raise RunError(f"{path} must hold keys and values, such as `iterations: 10`")
     if tree.get("format", FORMAT) != FORMAT:
         raise RunError(f"{path} has config format {tree['format']!r}, and this release reads format {FORMAT}")
-    return dict(_flatten(tree))
+    if path.resolve() in within:
+        raise RunError(f"{path} extends itself")
+    parent, own = tree.pop("extends", None), dict(_flatten(tree))
+    return _merged(str(parent), own, path.parent, [*within, path.resolve()]) if parent else own
+
+
+def _merged(source: str, changes: Flat, folder: Path = Path(), within: Sequence[Path] = ()) -> Flat:
+    """Changing a name, such as `env.name`, drops the old one's options. A preset's loss is an option of its method."""
+    base, is_preset = _read_file(source, folder, within), not (folder / source).is_file()
+    for name, options in _OPTIONS_OF.items():
+        if name in changes and changes[name] != base.get(name, _FIELDS[name].default):
+            dropped = f"{options}.", *["algorithm.loss"] * (name == "algorithm.name" and is_preset)
+            base = {key: value for key, value in base.items() if not key.startswith(dropped)}
+    return base | changes
 
 
 def _read_override(text: str) -> Iterator[tuple[str, Any]]:
@@ -110,23 +135,13 @@ def _takes_text(annotation: Any) -> bool:
 
 
 def read_config(source: str = "quickstart", overrides: Sequence[str] = ()) -> Config:
-    """The schema's defaults, under a preset or file, under `key=value` overrides. The last value for a key wins.
-
-    Changing a name, such as `env.name`, drops the options that the preset or file gave for the old one. A
-    preset's loss is an option of its method too.
-    """
-    base = _read_file(source)
-    changes = {key: value for text in overrides for key, value in _read_override(text)}
-    for name, options in _OPTIONS_OF.items():
-        if name in changes and changes[name] != base.get(name, _FIELDS[name].default):
-            dropped = f"{options}.", *["algorithm.loss"] * (name == "algorithm.name" and not Path(source).is_file())
-            base = {key: value for key, value in base.items() if not key.startswith(dropped)}
-    flat = base | changes
+    """The schema's defaults, under a preset or file, under `key=value` overrides. The last value for a key wins."""
+    flat = _merged(source, {key: value for text in overrides for key, value in _read_override(text)})
     path_option = f"algorithm.args.{PATH_OPTIONS.get(str(flat.get('algorithm.name')))}"
-    for key in (*_OPTIONS_OF, "prompt.parser", path_option):
-        if isinstance(flat.get(key), str) and not flat[key].startswith("re:"):
-            flat[key] = plugins.anchored(flat[key], Path.cwd())
-    for key in ("model.name", path_option):
+    plugged = "env.", "algorithm.", "rewards.", "prompt.parser"
+    flat = {key: plugins.anchored(value) if key.startswith(plugged) else value for key, value in flat.items()}
+    built_in = str(flat.get("env.name", "errand")) in BUILT_IN
+    for key in ("model.name", path_option, *(f"env.args.{name}" for name in PATH_ARGUMENTS if built_in)):
         if isinstance(path := flat.get(key), str) and path and os.path.exists(os.path.expanduser(path)):
             flat[key] = str(Path(path).expanduser().resolve())
     return validate(Config, _nest(flat))

@@ -30,11 +30,13 @@ def printable(text: str) -> str:
 class Display:
     """A line for each iteration, and in a terminal a live bar under them."""
 
-    def __init__(self, *, quiet: bool = False) -> None:
-        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, *, quiet: bool = False, live: bool = True, stderr: bool = False) -> None:
+        self._console = Console(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
         activity = TextColumn("{task.description}", markup=False)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), activity
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not (live and self._console.is_terminal)
+        )
         self._task = self._bar.add_task("starting", total=None)
 
     def __enter__(self) -> Self:
@@ -76,7 +78,19 @@ class Display:
         for turn in episode.turns:
             self.say(f"  {turn.observation}\n  > {turn.text}")
         self.say(f"  {episode.last_observation}")
+        self.ending(episode)
+
+    def ending(self, episode: Episode) -> None:
         self.say(f"{'Success' if episode.success else 'Failure'}, with reward {episode.reward:g}.\n")
+
+    def evaluation(self, metrics: Mapping[str, float], name: str, split: str, episodes: int) -> None:
+        lost = metrics[f"{name}/lost"]
+        self.say(
+            f"Success {metrics[f'{name}/success']:.1%}, mean reward {metrics[f'{name}/reward']:.3f}, "
+            f"over {episodes - lost} episodes of the {split} split; {lost} were lost."
+        )
+        for key in (key for key in metrics if key.startswith(f"{name}/success/")):
+            self.say(f"  {metrics[key]:>6.1%}  {key.split('/', 2)[2]}")
 
     def summary(self, lines: Sequence[Mapping[str, float]]) -> None:
         if lines and "eval_before/success" in lines[0] and "eval/success" in lines[-1]:

@@ -29,10 +29,11 @@ from agentrl_jax.run.folder import Metrics, RunFolder
 from agentrl_jax.run.metrics import health, outcomes
 from agentrl_jax.run.schema import Config
 from agentrl_jax.run.trainer import RunTrainer, check_models
-from agentrl_jax.sampler.runner import Sampler
+from agentrl_jax.sampler.interface import Sampler
 from agentrl_jax.terms import Terms
 
-_MOST_DIVERGED = 3  # iterations in a row
+_PATIENCE = 3  # bad iterations in a row that stop a run
+_MOST_LOST = 0.2
 _OF_SAMPLES = "sampler/", "learner/logp_drift"  # these mean nothing for episodes that the policy did not play
 
 
@@ -80,19 +81,17 @@ class Run:
     ) -> None:
         self.config, self.recipe, self.folder, self.done = config, method.recipe, folder, done
         self.sampler, self.display = sampler, display
-        self.held_out = playing.held_out_jobs(config) if config.eval.every else []
+        self.held_out = tasks.held_out_jobs(config) if config.eval.every else {}
         mesh, architecture, settings = make_mesh(), read_architecture(folder.model), config.learner
         if done:
             state = checkpoints.load_state(folder, done, architecture, mesh)
         else:
             state = optimizer.initial_state(agentrl_models.load(config.model.name, mesh=mesh).weights)
-        if method.needs_exact_ratio and settings.old_logp == "auto" and settings.minibatches * settings.epochs > 1:
-            settings = settings.model_copy(update={"old_logp": "recompute"})
         model = Decoder(architecture, {}, dtype=config.model.dtype, remat=config.model.remat)
         passes = Passes(
             model, method.losses, mesh, temperature=config.rollout.temperature, row_tokens=settings.row_tokens
         )
-        self.learner = Learner(passes, state, settings, config.optimizer)
+        self.learner = Learner(passes, state, settings, config.optimizer, exact_ratio=method.needs_exact_ratio)
         self.trainer = RunTrainer(config, facts, folder, sampler, self.learner, display)
         self.state = initial_state(self.recipe, self.trainer)
         if done:
@@ -102,8 +101,8 @@ class Run:
         config, folder, display = self.config, self.folder, self.display
         self.sampler.set_weights(self.learner.state.weights, self.done)
         display.begin(self.done, config.iterations)
-        before = outcomes(self.evaluate(), "eval_before") if self.held_out and not self.done else {}
-        diverged = 0
+        before = self.evaluate("eval_before")[1] if self.held_out and not self.done else {}
+        diverged = losing = 0
 
         def due(iteration: int, every: int) -> bool:
             return every > 0 and (iteration % every == 0 or iteration == config.iterations)
@@ -114,19 +113,24 @@ class Run:
                 examples = episodes = self.iterate(iteration, metrics)
             if due(iteration, config.eval.every):
                 with _timed(metrics, "eval"):
-                    metrics |= outcomes(examples := self.evaluate(), "eval")
+                    examples, held_out = self.evaluate("eval")
+                metrics |= held_out
             folder.record(iteration, episodes, metrics)
             display.iteration(metrics)
             if due(iteration, config.checkpoint.every):
                 display.status("saving a checkpoint")
                 checkpoints.save(folder, iteration, self.learner.state, self.state, keep=config.checkpoint.keep)
             diverged = diverged + 1 if metrics["learner/non_finite_updates"] and not metrics["learner/updates"] else 0
-            if diverged == _MOST_DIVERGED:
+            if diverged == _PATIENCE:
                 raise RunError(f"no gradient has been finite for {diverged} iterations; check the rewards and the loss")
+            losing = losing + 1 if len(self.trainer.lost) > _MOST_LOST * self.trainer.asked else 0
+            if losing == _PATIENCE:
+                share, cause = f"over {_MOST_LOST:.0%} of their episodes", self.trainer.lost[-1]
+                raise RunError(f"{losing} iterations in a row lost {share}, the last because {cause}")
         return examples
 
-    def evaluate(self) -> list[Episode]:
-        return playing.play_held_out(self.sampler, self.held_out, self.config, self.display)
+    def evaluate(self, prefix: str) -> tuple[list[Episode], Metrics]:
+        return playing.evaluate(self.sampler, self.held_out, self.config, self.display, prefix)
 
     def iterate(self, iteration: int, metrics: Metrics) -> list[Episode]:
         """Play, assign credit and update. Returns the episodes that were played, or else those trained on."""

@@ -8,13 +8,19 @@ from agentrl_jax.episodes import Episode
 
 
 def outcomes(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
-    return {
+    judged = [episode.scores for episode in episodes if episode.scores]
+    return {f"{prefix}/reward/{name}": fmean(x[name] for x in judged) for name in (judged or [{}])[0]} | {
         f"{prefix}/success": fmean(episode.success for episode in episodes),
         f"{prefix}/reward": fmean(episode.reward for episode in episodes),
         f"{prefix}/turns": fmean(len(episode.turns) for episode in episodes),
         f"{prefix}/context_ended": sum(episode.end == "context" for episode in episodes),
         f"{prefix}/context_dropped": sum(turn.dropped > 0 for episode in episodes for turn in episode.turns),
     }
+
+
+def by_type(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    kinds = sorted({episode.task_type for episode in episodes} - {""})
+    return {f"{prefix}/success/{kind}": fmean(e.success for e in episodes if e.task_type == kind) for kind in kinds}
 
 
 def health(episodes: Sequence[Episode], computed_tokens: int) -> dict[str, float]:

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from agentrl_jax.algorithms.settings import AlgorithmSettings
 from agentrl_jax.learner.settings import LearnerSettings, OptimizerSettings
-from agentrl_jax.sampler.settings import EnvSettings, PromptSettings, RolloutSettings, SamplerSettings
+from agentrl_jax.sampler.settings import EnvSettings, PromptSettings, RewardSettings, RolloutSettings, SamplerSettings
 from agentrl_jax.settings import Settings
 
 FORMAT = 1
@@ -30,6 +30,8 @@ class EvalSettings(Settings):
     """0 is greedy."""
     split: str = "test"
     """The held-out split. Training uses `train`."""
+    other_splits: list[str] = Field(default_factory=list)
+    """Evaluated too, under `eval_SPLIT/`."""
 
 
 class CheckpointSettings(Settings):
@@ -51,6 +53,7 @@ class Config(Settings):
     model: ModelSettings = ModelSettings()
     env: EnvSettings = EnvSettings()
     prompt: PromptSettings = PromptSettings()
+    rewards: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
     learner: LearnerSettings = LearnerSettings()

@@ -1,10 +1,13 @@
 """Which episodes to play. Each choice is a function of the seed and the iteration, so resuming needs no state."""
 
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 
 from agentrl_jax.episodes import Job
+from agentrl_jax.run.schema import Config
+from agentrl_jax.sampler.environment import CheckedEnvironment
 
 # Environment seeds below this are for training, and those from it on for evaluation.
 _EVAL_SEEDS = 2**30
@@ -44,3 +47,13 @@ def evaluation_jobs(seed: int, split: str, episodes: int, available: int | None)
         Job(split=split, task=task, seed=_EVAL_SEEDS + index, group=index, key=(seed, 0, index, 0))
         for index, task in enumerate(tasks)
     ]
+
+
+def held_out_jobs(config: Config) -> dict[str, list[Job]]:
+    """Of each split, by the suffix of its metrics' names."""
+    splits = {"": config.eval.split} | {f"_{split}": split for split in config.eval.other_splits}
+    with closing(CheckedEnvironment(config.env)) as environment:
+        return {
+            suffix: evaluation_jobs(config.seed, split, config.eval.episodes, environment.num_tasks(split))
+            for suffix, split in splits.items()
+        }

@@ -12,7 +12,7 @@ from agentrl_models.sharding import make_mesh
 from agentrl_jax import runtime
 from agentrl_jax.episodes import Episode
 from agentrl_jax.errors import RunError
-from agentrl_jax.run import checkpoints, playing
+from agentrl_jax.run import checkpoints, playing, tasks
 from agentrl_jax.run.config import resolve
 from agentrl_jax.run.display import Display
 from agentrl_jax.run.folder import RunFolder
@@ -33,17 +33,17 @@ def load_model(folder: RunFolder, iteration: int | None = None, *, dtype: str = 
 
 def evaluate(
     config: Config, folder: RunFolder | None = None, iteration: int | None = None, display: Display | None = None
-) -> list[Episode]:
-    """Play the held-out episodes with a run's checkpoint, or without a run with the config's own model."""
+) -> tuple[list[Episode], dict[str, float]]:
+    """The held-out episodes and their metrics, with a run's checkpoint or else the config's own model."""
     config, display = resolve(config), display or Display(quiet=True)
     runtime.configure()
-    jobs = playing.held_out_jobs(config)
+    jobs = tasks.held_out_jobs(config)
     display.status("loading the model")
     files = folder.model if folder else locate(config.model.name, weights=False)
     with closing(playing.start_sampler(config, files)) as sampler:
         model = load_model(folder, iteration) if folder else agentrl_models.load(config.model.name)
         sampler.set_weights(model.weights, iteration or max(folder.checkpoints() if folder else [0]))
-        return playing.play_held_out(sampler, jobs, config, display)
+        return playing.evaluate(sampler, jobs, config, display)
 
 
 def export(folder: RunFolder, destination: Path, iteration: int | None = None) -> None:

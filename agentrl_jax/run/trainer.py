@@ -27,8 +27,8 @@ from agentrl_jax.run.display import Display
 from agentrl_jax.run.folder import RunFolder
 from agentrl_jax.run.schema import Config
 from agentrl_jax.sampler.codec import Codec
+from agentrl_jax.sampler.interface import Rollouts, Sampler
 from agentrl_jax.sampler.prompts import Prompter
-from agentrl_jax.sampler.runner import Rollouts, Sampler
 from agentrl_jax.terms import Scores, Terms
 
 _ASIDE = 2**31  # in place of a group, in the sampling key of a branch or a completion
@@ -59,7 +59,8 @@ class RunTrainer:
     def begin(self, iteration: int) -> None:
         self._iteration, self._draws, self._groups, self._asides = iteration, 0, 0, 0
         self.played: list[Episode] = []  # from the start, by the policy or the expert
-        self.sampled = False
+        self.sampled, self.asked = False, 0
+        self.lost: list[str] = []
         self.counts: Counter[str] = Counter({"train/env_steps": 0})
         self.sampling_seconds = 0.0
 
@@ -82,7 +83,12 @@ class RunTrainer:
         rollouts = self._ask([replace(branch, key=self._key()) for branch in branches], "branching", "branch")
         steps = sum(len(e.turns) - b.turn for e, b in zip(rollouts.answers, branches, strict=True) if e)
         self.counts.update({"train/env_steps": steps, "branch/replayed_steps": rollouts.replayed_steps})
-        self.counts.update({"branch/played": len(rollouts.episodes), "branch/diverged": rollouts.answers.count(None)})
+        self.counts.update(
+            {
+                "branch/played": len(rollouts.episodes),
+                "branch/diverged": rollouts.answers.count(None) - len(rollouts.lost),
+            }
+        )
         return rollouts.answers
 
     def write(self, messages: Sequence[str], max_tokens: int) -> list[Episode]:
@@ -163,4 +169,6 @@ class RunTrainer:
         self.sampling_seconds += perf_counter() - start
         self._display.status("learning")
         self.counts[f"{counted}/computed_tokens"] += rollouts.computed_tokens
+        self.counts["train/lost"] += len(rollouts.lost)
+        self.asked, self.lost = self.asked + len(requests), self.lost + rollouts.lost
         return rollouts

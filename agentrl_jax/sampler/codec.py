@@ -1,5 +1,6 @@
 """Between text and token ids, so that text from outside never becomes a control token."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -50,12 +51,16 @@ class Codec:
         """Keep the chat template's markup as text too."""
         return self._control.sub(rf"\g<0>{_CUT}", text)
 
-    def _render(self, messages: tuple[tuple[str, str], ...], *, thinking: bool) -> str:
-        """The chat of (role, content) messages, up to where the assistant's reply begins."""
+    def _render(self, messages: tuple[tuple[str, str], ...], *, thinking: bool, tools: str = "[]") -> str:
+        """The chat of (role, content) messages, up to where the assistant's reply begins. `tools` is JSON."""
         chat = [{"role": role, "content": self.escape(content)} for role, content in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+                chat,
+                tools=json.loads(tools) or None,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
             )
         except TemplateError as error:
             raise RunError(f"the model's chat template refused the conversation: {error}") from error

@@ -1,12 +1,16 @@
 """The boundary to a user's environment: every call is checked, and every fault is named."""
 
 import dataclasses
+import inspect
+import json
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from agentrl_envs import BUILT_IN
+from agentrl_envs.common import SetupError
+from agentrl_envs.concurrency import wait
 
 from agentrl_jax import plugins
 from agentrl_jax.episodes import Job
@@ -15,6 +19,10 @@ from agentrl_jax.sampler.settings import EnvSettings
 from agentrl_jax.settings import options
 
 _MOST_REWARD = 1e12  # sums of their squares must fit in float32
+
+
+class EpisodeLost(RunError):
+    """An environment raised, hung or crashed. That costs an episode, where a breach of the protocol stops the run."""
 
 
 class Outcome(NamedTuple):
@@ -28,24 +36,29 @@ class Outcome(NamedTuple):
     success: bool | None
     valid: bool
     expert_action: str | None
+    tool_results: tuple[str, ...]
+    task_type: str
+    details: dict[str, Any]
 
 
 class CheckedEnvironment:
-    def __init__(self, settings: EnvSettings) -> None:
-        self.name, self._playing = settings.name, ""
-        factory = plugins.resolve(settings.name, BUILT_IN, "env.name")
+    def __init__(self, settings: EnvSettings, factory: Any = None) -> None:
+        self.name, self._settings, self._playing = settings.name, settings, ""
+        self.factory = factory = factory or plugins.resolve(settings.name, BUILT_IN, "env.name")
         if not callable(factory):
             raise RunError(f"env.name={settings.name!r} must name a class, not a {type(factory).__name__}")
-        arguments = options(factory, settings.args, "env.args.")
+        arguments = options(factory, plugins.with_functions(factory, settings.args, "env.args."), "env.args.")
         try:
             self._env = factory(**arguments)
         except Exception as error:
-            raise self._fault(f"could not be created: {plugins.describe(error)}") from error
+            raise self._failure("could not be created:", error, RunError) from error
         for method in ("reset", "step"):
             if not hasattr(self._env, method):
                 raise self._fault(f"has no {method} method")
         self.has_snapshots = hasattr(self._env, "snapshot") and hasattr(self._env, "restore")
         self.side_effects = bool(getattr(self._env, "side_effects", False))
+        self.worker_mb = float(getattr(self._env, "worker_mb", 0))
+        self.is_async = any(map(inspect.iscoroutinefunction, (self._env.reset, self._env.step)))
 
     @property
     def prompt_defaults(self) -> Mapping[str, Any]:
@@ -59,6 +72,10 @@ class CheckedEnvironment:
         if not isinstance(count, numbers.Integral) or int(count) < 1:
             raise self._fault(f"returned {count!r} from num_tasks({split!r}); it must be a positive integer")
         return int(count)
+
+    def start(self) -> None:
+        if hasattr(self._env, "start"):
+            self._call("start")
 
     def reset(self, job: Job) -> Outcome:
         return self._start("reset", seed=job.seed, options=self._choose(job))
@@ -90,11 +107,23 @@ class CheckedEnvironment:
     def _fault(self, problem: str) -> RunError:
         return RunError(f"environment {self.name}{self._playing} {problem}")
 
+    def _failure(self, doing: str, error: BaseException, kind: type[RunError]) -> RunError:
+        if isinstance(error, SetupError):
+            return RunError(f"environment {self.name}: {error}")
+        return kind(f"environment {self.name}{self._playing} {doing} {plugins.describe(error)}")
+
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        in_episode = method in ("reset", "step", "snapshot", "restore")
         try:
-            return getattr(self._env, method)(*args, **kwargs)
+            result = getattr(self._env, method)(*args, **kwargs)
+            # The caller keeps the deadline. This later one only cancels what is left running.
+            return (
+                wait(result, self._settings.timeout + 1 if in_episode else None)
+                if inspect.isawaitable(result)
+                else result
+            )
         except (Exception, SystemExit) as error:
-            raise self._fault(f"failed in {method} with {plugins.describe(error)}") from error
+            raise self._failure(f"failed in {method} with", error, EpisodeLost if in_episode else RunError) from error
 
     def _unpack(self, method: str, result: Any, *names: str) -> tuple:
         if not isinstance(result, tuple | list) or len(result) != len(names):
@@ -122,9 +151,13 @@ class CheckedEnvironment:
             key = text if state is None else state if isinstance(state, str) else _canonical(state)
         except TypeError as error:
             raise self._fault(f"gave a state that cannot be stored as a grouping key: {error}") from error
+        try:
+            details = dict(json.loads(json.dumps(info["details"]))) if info.get("details") else {}
+        except (TypeError, ValueError) as error:
+            raise self._fault(f"gave details that are not a dict of JSON values: {error}") from error
         return Outcome(
             observation=text,
-            reward=float(reward),
+            reward=float(reward) * self._settings.reward_scale,
             terminated=bool(terminated),
             truncated=bool(truncated),
             state=key,
@@ -133,6 +166,9 @@ class CheckedEnvironment:
             success=None if success is None else bool(success),
             valid=bool(info.get("valid", True)),
             expert_action=None if info.get("expert_action") is None else str(info["expert_action"]),
+            tool_results=tuple(map(str, info.get("tool_results") or ())),
+            task_type="" if info.get("task_type") is None else str(info["task_type"]),
+            details=details,
         )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from agentrl_jax import plugins
 from agentrl_jax.errors import RunError
 
-BUILT_IN = {"action-tags": "agentrl_jax.sampler.parsers:action_tags"}
+BUILT_IN = {name: f"{__name__}:{name.replace('-', '_')}" for name in ("action-tags", "think-action", "search-answer")}
 
 
 class Action(NamedTuple):
@@ -16,6 +16,7 @@ class Action(NamedTuple):
     text: str
     start: int
     end: int
+    well_formed: bool = True
 
 
 Parser = Callable[[str], Action | None]
@@ -34,6 +35,14 @@ def last_match(pattern: str) -> Parser:
 
 
 action_tags = last_match(r"<action>((?:(?!<action>).)*?)</action>")
+search_answer = last_match(r"(<(search|answer)>(?:(?!<\2>).)*?</\2>)")
+
+
+def think_action(reply: str) -> Action | None:
+    """GiGPO's rule: without think tags, or with Chinese characters, the action is taken but the turn is invalid."""
+    found = action_tags(reply)
+    thought = "<think>" in reply and "</think>" in reply
+    return found and found._replace(well_formed=thought and not re.search("[\u4e00-\u9fff]", reply))
 
 
 def load_parser(name: str) -> Parser:
@@ -47,8 +56,8 @@ def load_parser(name: str) -> Parser:
         except Exception as error:
             raise RunError(f"parser {name} failed on {reply!r:.200} with {plugins.describe(error)}") from error
         match found:
-            case None:
-                return None
+            case None | Action():
+                return found
             case (str(text), int(start), int(end)) if 0 <= start <= end <= len(reply):
                 return Action(text, start, end)
         raise RunError(f"parser {name} returned {found!r:.200}; it must return (action, start, end) or None")

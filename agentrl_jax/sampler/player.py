@@ -1,7 +1,8 @@
-"""One episode at a time, as a generator that yields each reply it waits for. It knows no model."""
+"""One episode at a time, as a generator that yields each reply or step that it waits for. It knows no model."""
 
 import re
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +12,15 @@ from agentrl_jax.episodes import Episode, Job, Turn
 from agentrl_jax.errors import RunError
 from agentrl_jax.requests import Branch, Completion, Demonstration, Request
 from agentrl_jax.sampler.codec import Codec
-from agentrl_jax.sampler.environment import CheckedEnvironment, Outcome
+from agentrl_jax.sampler.environment import Outcome
+from agentrl_jax.sampler.hosting import Host
 from agentrl_jax.sampler.prompts import Conversation, Prompter
 from agentrl_jax.sampler.reading import Menu, Reader
 from agentrl_jax.sampler.reply import Reply, trie
 from agentrl_jax.sampler.restoring import Restorer
 from agentrl_jax.sampler.settings import Setup
 
-Play = Generator[Reply, None, Episode | None]
+Play = Generator[Reply | Future, None, Episode | None]
 _MOST_DRAWS = 8  # of a branch's first free reply, to find one that fits its pattern
 
 
@@ -29,16 +31,16 @@ class Player:
         self.restorer = Restorer(snapshots=setup.branches)
         self.version = 0
 
-    def play(self, request: Request, environment: CheckedEnvironment) -> Play:
+    def play(self, request: Request, environment: Host) -> Play:
         if isinstance(request, Completion):
             return (yield from self._completion(request))
         if isinstance(request, Branch):
             job, turns = replace(request.source.job, key=request.key), list(request.source.turns[: request.turn])
-            outcomes = self.restorer.restore(request.source, request.turn, environment)
+            outcomes = yield from self.restorer.restore(request.source, request.turn, environment)
             most = min(self._rollout.max_turns, request.turn + (request.max_turns or self._rollout.max_turns))
         else:
             job = request.job if isinstance(request, Demonstration) else request
-            turns, outcomes, most = [], [environment.reset(job)], self._rollout.max_turns
+            turns, outcomes, most = [], [(yield from environment.call("reset", job))], self._rollout.max_turns
         if outcomes is None:
             return None
 
@@ -50,19 +52,19 @@ class Player:
             menu = self._reader.menu(now.actions)
             longest = max(map(len, menu), default=self._rollout.max_new_tokens)
             limit, drop = self._limit - longest, self._rollout.overflow == "drop"
-            prompt = conversation.prompt(goal, now.observation, now.actions, limit=limit, drop=drop)
+            prompt = conversation.prompt(goal, now.observation, now.actions, now.tool_results, limit=limit, drop=drop)
             if prompt is None:
                 break
             if index == len(turns):
                 if isinstance(request, Job):
-                    self.restorer.remember(job, now, environment)
+                    yield from self.restorer.remember(job, now, environment)
                 if isinstance(request, Demonstration):
                     reply = self._scripted(prompt.ids, menu, now, request.reply)
                 else:
                     first = request.first if isinstance(request, Branch) and index == request.turn else None
                     reply = yield from self._sampled(prompt.ids, menu, longest, (*job.key, index), first)
                 text, action, span, parsed = self._reader.read(reply.tokens, menu)
-                outcomes.append(after := environment.step(action))
+                outcomes.append(after := (yield from environment.call("step", action)))
                 said = {"text": text, "action": action, "action_span": span, "dropped": prompt.dropped}
                 found = {"observation": now.observation, "state": now.state, "reward": after.reward}
                 turns.append(self._turn(reply, **said, **found, valid=parsed and after.valid))
@@ -70,9 +72,9 @@ class Player:
         causes = {"terminated": now.terminated, "truncated": now.truncated, "max_turns": len(turns) == most}
         end: Any = next((cause for cause, applies in causes.items() if applies), "context")
         success = sum(turn.reward for turn in turns) > 0 if success is None else success
-        return Episode(
-            job=job, goal=goal, turns=tuple(turns), last_observation=now.observation, success=success, end=end
-        )
+        details = {name: value for outcome in outcomes for name, value in outcome.details.items()}
+        about: Any = {"job": job, "goal": goal, "task_type": outcomes[0].task_type, "details": details}
+        return Episode(**about, turns=tuple(turns), last_observation=now.observation, success=success, end=end)
 
     def _sampled(
         self, prompt: np.ndarray, menu: Menu, longest: int, key: Sequence[int], first: tuple[str, bool] | None
@@ -94,10 +96,8 @@ class Player:
     def _scripted(self, prompt: np.ndarray, menu: Menu, now: Outcome, form: str) -> Reply:
         if now.expert_action is None:
             raise RunError(f"the environment gave no expert_action with the observation {now.observation!r:.200}")
-        tokens = self._reader.spell(now.expert_action, menu, form)
-        reply = Reply(prompt, np.zeros(len(tokens)), trie(menu) or None, lambda said: said == tokens)
-        while not reply.finish:
-            reply.add(tokens[len(reply.tokens)], 0.0, 0.0)
+        reply = Reply(prompt, np.zeros(0), trie(menu) or None)
+        reply.say(self._reader.spell(now.expert_action, menu, form))
         return reply
 
     def _completion(self, request: Completion) -> Play:

@@ -1,6 +1,9 @@
 """An episode's prompts: a growing chat, or a window of the last turns."""
 
+import json
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +16,12 @@ from agentrl_jax.sampler.codec import Codec
 from agentrl_jax.sampler.settings import PromptSettings
 
 _SLOT = "\ufdd1"  # a Unicode noncharacter, to find where the chat template puts a message
+# For a chat template that has no place for tools.
+_TOOLS = """You can call these tools:
+{}
+To call one, write <tool_call>{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}</tool_call>"""
+
+Message = tuple[str, str]  # role and content
 
 
 class Prompt(NamedTuple):
@@ -32,16 +41,27 @@ class Prompter:
     def __init__(self, settings: PromptSettings, codec: Codec) -> None:
         self.settings, self.codec = settings, codec
         self._template = SandboxedEnvironment(undefined=StrictUndefined).from_string(settings.turn)
+        self._system, self._tools = settings.system, json.dumps(settings.tools)
+        greeting = partial(codec.render, (("user", "Hello"),), thinking=False)
+        self._knows_tools = not settings.tools or greeting(tools=self._tools) != greeting()
+        if not self._knows_tools:
+            described = _TOOLS.format("\n".join(json.dumps(tool.get("function", tool)) for tool in settings.tools))
+            self._system = "\n\n".join(filter(None, [settings.system, described]))
 
-    def user_message(self, **variables: object) -> tuple[str, str]:
+    def tool_messages(self, results: Sequence[str]) -> list[Message]:
+        if self._knows_tools:
+            return [("tool", result) for result in results]
+        return [("user", "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results))]
+
+    def user_message(self, **variables: object) -> Message:
         try:
             return "user", self._template.render(variables)
         except TemplateError as error:
             raise RunError(f"prompt.turn could not be filled in: {error}") from error
 
-    def render(self, messages: Sequence[tuple[str, str]]) -> str:
-        system = [] if self.settings.system is None else [("system", self.settings.system)]
-        return self.codec.render((*system, *messages), thinking=self.settings.thinking)
+    def render(self, messages: Sequence[Message]) -> str:
+        system = [] if self._system is None else [("system", self._system)]
+        return self.codec.render((*system, *messages), thinking=self.settings.thinking, tools=self._tools)
 
     def lone_message(self, message: str, *, limit: int) -> Prompt:
         """A chat of one message, without the run's system prompt. It loses its middle if it is too long."""
@@ -72,13 +92,23 @@ class Conversation:
     def __init__(self, prompter: Prompter) -> None:
         self._prompter, self._codec, self._settings = prompter, prompter.codec, prompter.settings
         self._past: list[_Past] = []
-        self._messages: list[tuple[str, str]] = []
+        self._messages: list[list[Message]] = []  # of each turn
         self._dropped = 0
         self._text, self._ids = "", np.zeros(0, np.int32)  # the last prompt, and then its reply
 
-    def prompt(self, goal: str, observation: str, actions: Sequence[str], *, limit: int, drop: bool) -> Prompt | None:
+    def prompt(
+        self,
+        goal: str,
+        observation: str,
+        actions: Sequence[str],
+        results: Sequence[str] = (),
+        *,
+        limit: int,
+        drop: bool,
+    ) -> Prompt | None:
         """The next prompt in at most `limit` tokens, or None if it cannot fit.
 
+        In a chat, tools' `results` take the observation's place.
         With `drop`, the oldest turns make room. A chat keeps its first turn, which states the task.
         """
         escape, turn = self._codec.escape_all, len(self._past) + 1
@@ -86,14 +116,14 @@ class Conversation:
         variables = {"observation": self._observation, "actions": [escape(action) for action in actions], "turn": turn}
         if self._settings.context == "chat":
             message = self._prompter.user_message(**variables, goal=escape(goal), history=[], first=turn == 1)
-            self._messages.append(message)
+            self._messages.append(self._prompter.tool_messages(list(map(escape, results))) if results else [message])
             drops = range(self._dropped, max(turn - 2, 0) + 1)
-            chats = ((n, self._messages[:2] + self._messages[2 + 2 * n :]) for n in drops)
+            chats = ((n, list(chain(self._messages[0], *self._messages[1 + n :]))) for n in drops)
         else:
             history = self._past[max(len(self._past) - self._settings.window, 0) :]
             variables |= {"first": True}
 
-            def window(dropped: int) -> list[tuple[str, str]]:
+            def window(dropped: int) -> list[Message]:
                 # Without a goal, the first observation is the only statement of the task.
                 lost = len(history) - dropped < len(self._past)
                 task = self._past[0].observation if lost and not goal else escape(goal)
@@ -119,7 +149,8 @@ class Conversation:
     def record(self, reply: str, ids: Sequence[int], action: str) -> None:
         """Add the reply to the last prompt. `ids` are its tokens, without the one that ended it."""
         self._past.append(_Past(len(self._past) + 1, self._observation, self._codec.escape_all(action)))
-        self._messages.append(("assistant", reply))
+        if self._messages:
+            self._messages[-1].append(("assistant", reply))
         if self._codec.special_ids.isdisjoint(ids) and self._codec.decode(ids) == reply:
             self._text += self._codec.escape(reply)
             self._ids = np.concatenate([self._ids, np.array(ids, np.int32)])

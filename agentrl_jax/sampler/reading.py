@@ -50,7 +50,7 @@ class Reader:
         found = self._parser(text) if self._parser else None
         if found is None:
             return Reading(text, text, (0, len(tokens)), self._parser is None)
-        return Reading(text, found.text, self._codec.token_span(tokens, found.start, found.end), True)
+        return Reading(text, found.text, self._codec.token_span(tokens, found.start, found.end), found.well_formed)
 
     def spell(self, action: str, menu: Menu, form: str) -> list[int]:
         """The tokens of a reply that `read` takes for this action."""

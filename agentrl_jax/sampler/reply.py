@@ -39,6 +39,12 @@ class Reply:
     def room(self) -> int:
         return len(self.uniform) - len(self.tokens)
 
+    def say(self, tokens: list[int]) -> None:
+        """Finish with these tokens, which no model drew."""
+        self.uniform, self.stops = np.zeros(len(tokens)), lambda said: len(said) == len(tokens)
+        while not self.finish:
+            self.add(tokens[len(self.tokens)], 0.0, 0.0)
+
     def add(self, token: int, logp: float, entropy: float) -> None:
         """Add a drawn token, and then any that are forced."""
         while True:

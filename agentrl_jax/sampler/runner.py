@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from queue import SimpleQueue
 
 import jax
 from agentrl_models import Weights
@@ -11,33 +13,18 @@ from agentrl_models.decoder import inference_weights
 from agentrl_models.huggingface import read_architecture
 
 from agentrl_jax.episodes import Episode, Job
+from agentrl_jax.errors import RunError
 from agentrl_jax.requests import Request
 from agentrl_jax.sampler.codec import Codec
 from agentrl_jax.sampler.engine import Engine
-from agentrl_jax.sampler.environment import CheckedEnvironment
+from agentrl_jax.sampler.environment import CheckedEnvironment, EpisodeLost
+from agentrl_jax.sampler.hosting import Host, pool_size
+from agentrl_jax.sampler.interface import Progress, Rollouts, check_losses
 from agentrl_jax.sampler.player import Player
 from agentrl_jax.sampler.reply import Reply
 from agentrl_jax.sampler.settings import Setup
 
-Progress = Callable[[int], None]  # called often, with the number of finished episodes
-
-
-class Rollouts(NamedTuple):
-    answers: list[Episode | None]  # in the requests' order; None for a branch that could not be restored
-    computed_tokens: int
-    replayed_steps: int
-
-    @property
-    def episodes(self) -> list[Episode]:
-        return [episode for episode in self.answers if episode]
-
-
-class Sampler(Protocol):
-    def set_weights(self, weights: Weights, version: int) -> None: ...
-
-    def play(self, requests: Sequence[Request], temperature: float, progress: Progress = ...) -> Rollouts: ...
-
-    def close(self) -> None: ...
+Lane = Generator[Reply | Future, None, None]  # plays one episode after another
 
 
 class InlineSampler:
@@ -51,7 +38,9 @@ class InlineSampler:
             cache_tokens=max(setup.sampler.cache_tokens, limit),
             batch_tokens=setup.sampler.batch_tokens,
         )
-        self._environments: list[CheckedEnvironment] = []
+        self._model = CheckedEnvironment(setup.env)
+        lanes = min(setup.sampler.max_episodes, pool_size(setup.env, self._model) or setup.sampler.max_episodes)
+        self._hosts = [Host(setup.env, self._model) for _ in range(lanes)]
 
     def set_weights(self, weights: Weights, version: int) -> None:
         local = jax.device_put(weights, jax.local_devices()[0], may_alias=True)
@@ -66,32 +55,51 @@ class InlineSampler:
         if any(isinstance(request, Job) for request in requests):
             self._engine.clear()
         computed, replayed = self._engine.computed_tokens, self._player.restorer.replayed_steps
-        while len(self._environments) < min(len(requests), self._setup.sampler.max_episodes):
-            self._environments.append(CheckedEnvironment(self._setup.env))
-            progress(0)
-        queue = deque(enumerate(requests))
+        queue, hosts = deque(enumerate(requests)), self._hosts[: len(requests)]
         answers: dict[int, Episode | None] = {}
-        waiting: dict[Reply, Generator[Reply, None, None]] = {}
+        lost: list[str] = []
+        blocked = sum(host.blocked_seconds for host in hosts)
 
-        def lane(environment: CheckedEnvironment) -> Generator[Reply, None, None]:
+        def lane(host: Host) -> Lane:
             while queue:
                 index, request = queue.popleft()
-                answers[index] = yield from self._player.play(request, environment)
+                try:
+                    answers[index] = yield from self._player.play(request, host)
+                except EpisodeLost as error:
+                    answers[index] = None
+                    lost.append(str(error))
+                    check_losses(lost, len(requests))
+                    if sum(each.blocked_seconds for each in hosts) - blocked > self._setup.sampler.timeout:
+                        raise RunError(f"{error}, and such calls keep blocking the sampler; set env.workers") from None
                 progress(len(answers))
 
-        runnable = [lane(environment) for environment in self._environments]
+        self._drive(list(map(lane, hosts)), temperature, lambda: progress(len(answers)))
+        counts = self._engine.computed_tokens - computed, self._player.restorer.replayed_steps - replayed
+        return Rollouts([answers[index] for index in range(len(requests))], lost, *counts)
+
+    def _drive(self, runnable: list[Lane], temperature: float, progress: Callable[[], None]) -> None:
+        """Run every lane to its end. The engine works on the replies while other lanes wait for their environments."""
+        replies: dict[Reply, Lane] = {}
+        steps: dict[Future, Lane] = {}
+        stepped: SimpleQueue[Future] = SimpleQueue()
         while True:
-            for player in runnable:
-                if reply := next(player, None):
-                    waiting[reply] = player
-                    self._engine.submit(reply)
-                progress(len(answers))
-            if not waiting:
-                counts = self._engine.computed_tokens - computed, self._player.restorer.replayed_steps - replayed
-                return Rollouts([answers[index] for index in range(len(requests))], *counts)
-            runnable = [waiting.pop(reply) for reply in self._engine.step(temperature)]
-            progress(len(answers))
+            for lane in runnable:
+                if isinstance(awaited := next(lane, None), Reply):
+                    replies[awaited] = lane
+                    self._engine.submit(awaited)
+                elif awaited:
+                    steps[awaited] = lane
+                    awaited.add_done_callback(stepped.put)
+                progress()
+            if not (replies or steps):
+                return
+            runnable = [replies.pop(reply) for reply in self._engine.step(temperature)] if replies else []
+            while not (stepped.empty() and (replies or runnable)):  # waits only if there is nothing else to do
+                runnable.append(steps.pop(stepped.get()))
+            progress()
 
     def close(self) -> None:
-        while self._environments:
-            self._environments.pop().close()
+        with ExitStack() as stack:  # every one is closed, whichever fails
+            stack.callback(self._model.close)
+            for host in self._hosts:
+                stack.callback(host.close)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from jinja2 import TemplateSyntaxError, meta
 from jinja2.sandbox import SandboxedEnvironment
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from agentrl_jax.errors import nearest
 from agentrl_jax.settings import Settings
@@ -24,6 +24,47 @@ class EnvSettings(Settings):
     """A built-in name, `package.module:Class` or `path/file.py:Class`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keywords for the class."""
+    reward_scale: float = 1.0
+    """The environment's rewards are multiplied by this."""
+    timeout: PositiveFloat = 120
+    """Seconds after which a reset or a step costs its episode."""
+    workers: NonNegativeInt | None = None
+    """Worker processes, each with one episode at a time; 0 for none. By default, for engines that need them."""
+    memory_gb: PositiveFloat = 12
+    """What the default number of workers may use together."""
+
+
+class RewardFunction(Settings):
+    name: str
+    weight: float = 1.0
+    args: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def metric(self) -> str:
+        return self.name.rpartition(":")[2]
+
+
+class RewardSettings(Settings):
+    functions: list[RewardFunction] = Field(default_factory=list)
+    """Each is `path/file.py:function`, or has the keys `name`, `weight` and `args`."""
+    concurrency: PositiveInt = 8
+    """Most calls at once."""
+    timeout: PositiveFloat = 120
+    """Seconds for one call."""
+    retries: Annotated[int, Field(ge=0, le=8)] = 2
+    """Further attempts after a call has raised or timed out. The group is then lost."""
+
+    @field_validator("functions")
+    @classmethod
+    def _check_names(cls, functions: list[RewardFunction]) -> list[RewardFunction]:
+        if len({function.metric for function in functions}) < len(functions):
+            raise ValueError("rewards.functions must have different names, since each names a metric")
+        return functions
 
 
 class PromptSettings(Settings):
@@ -42,7 +83,9 @@ class PromptSettings(Settings):
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Strings that end a free reply, and stay part of it."""
     parser: str | None = None
-    """Finds the action in a free reply: `action-tags`, `re:PATTERN` or `path/file.py:function`."""
+    """Finds the action in a free reply; see [replies](environments.md#replies)."""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    """JSON schemas of tools, for the chat template."""
 
     @field_validator("turn")
     @classmethod
@@ -97,7 +140,7 @@ class SamplerSettings(Settings):
     batch_tokens: Annotated[int, Field(ge=8)] = 512
     """Most tokens in one forward pass."""
     max_episodes: PositiveInt = 256
-    """Most episodes in play at once, each with an environment of its own."""
+    """Most episodes in play at once, each with an environment of its own. Workers limit them too."""
     timeout: PositiveFloat = 600
     """Seconds without progress after which a sampler process counts as stalled."""
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from agentrl_envs import Info
+from agentrl_envs.common import of_split
 
 OBJECTS = ("apple", "book", "cup", "key", "pen", "hat", "coin", "ball")
 PLACES = ("desk", "shelf", "bed", "chair", "drawer", "box", "cabinet", "basket", "fridge", "chest")
@@ -53,9 +54,7 @@ class Errand:
         self.routes = list(itertools.permutations(self.places, self.level.objects + 1))
 
     def num_tasks(self, split: str) -> int:
-        if split not in ("train", "test"):
-            raise ValueError(f"errand has the splits 'train' and 'test', not {split!r}")
-        return len(self.routes) * len(self.choices) // 4 * (1 if split == "test" else 3)
+        return len(self.routes) * len(self.choices) // 4 * of_split({"train": 3, "test": 1}, split)
 
     def task(self, split: str, index: int) -> Task:
         """Each route is held out with a different quarter of the objects, so both splits see every word."""

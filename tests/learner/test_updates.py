@@ -140,3 +140,8 @@ def test_a_hundred_tiny_updates_add_up():
 def test_schedules(schedule, after):
     settings = OptimizerSettings(learning_rate=1, schedule=schedule, warmup_iterations=2, decay_iterations=4)
     assert [settings.rate(i) for i in range(1, 9)] == pytest.approx([0.5, 1, *after], abs=1e-4)
+
+
+@pytest.mark.parametrize(("turns", "updates"), [(1, 1), (2, 2), (7, 6)])
+def test_mini_batches_of_a_size_follow_the_turns(turns, updates):
+    assert update(learner(minibatch_turns=10), batch(turns))["learner/updates"] == updates

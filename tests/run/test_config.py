@@ -46,6 +46,7 @@ def config(*overrides):
         ("prompt.parser=action_tags", "did you mean 'action-tags'"),
         ("model=gpt", "did you mean 'model.name'"),
         ("seed", "expected key=value"),
+        ("rewards.functions=[{name: a.py:f, wieght: 2}]", "wieght"),
     ],
 )
 def test_a_mistake_is_named_with_the_nearest_valid_word(override, message):
@@ -122,3 +123,14 @@ def test_a_stored_config_reads_back_the_same(tmp_path):
     )
     (tmp_path / "c.yaml").write_text(to_yaml(original))
     assert resolve(read_config(str(tmp_path / "c.yaml"))) == original
+
+
+def test_a_file_extends_a_preset_or_a_neighbour_and_a_repeated_section_loses_nothing(tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: quickstart\nrollout: {tasks: 1, max_turns: 2}\nrollout: {tasks: 3}")
+    (tmp_path / "b.yaml").write_text("extends: a.yaml\nenv: {name: sokoban}")
+    (tmp_path / "c.yaml").write_text("extends: c.yaml")
+    result = read_config(str(tmp_path / "b.yaml"))
+    assert (result.rollout.tasks, result.rollout.max_turns, result.rollout.reply) == (3, 2, "constrained")
+    assert result.env.args == {}
+    with pytest.raises(RunError, match="extends itself"):
+        read_config(str(tmp_path / "c.yaml"))

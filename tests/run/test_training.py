@@ -28,11 +28,11 @@ def command(*words):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=200)
 
 
-def invoke(*words):
+def invoke(*words, input=None):
     """The command in this process, for what does not need one of its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        return CliRunner().invoke(app, list(map(str, words)), input=input, catch_exceptions=False)
     finally:
         signal.signal(signal.SIGTERM, handler)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+from agentrl_envs import BUILT_IN
 from agentrl_models.sharding import make_mesh
 
 from agentrl_jax.learner.learner import Learner
@@ -18,7 +19,7 @@ SMALL = (
     "iterations=3 rollout.tasks=2 rollout.group_size=6 rollout.max_new_tokens=4 rollout.max_context=256 eval.every=0 "
     "checkpoint.every=0 sampler.placement=inline sampler.batch_tokens=32 sampler.cache_tokens=1024 algorithm.kl=0 "
     "algorithm.loss=null learner.row_tokens=128 learner.minibatches=1 learner.epochs=1 "
-    "optimizer.learning_rate=1e-3 env.args.menu=false"
+    "optimizer.learning_rate=1e-3"
 )
 
 
@@ -50,11 +51,13 @@ def train(tiny_model, tmp_path, monkeypatch):
     watch(Passes, "scores", lambda args, result: seen.run.scored.append((args[1], result)))
     watch(InlineSampler, "play", lambda args, result: seen.run.played.extend(zip(args[0], result.answers, strict=True)))
 
-    def train(method, overrides="", env="Guided", folder=None):
+    def train(method, overrides="", *more, env="Guided", folder=None):
         seen.run = run = SimpleNamespace(terms=[], updates=[], scored=[], played=[])
         name, *args = method.split()
-        words = [f"model.name={tiny_model}", f"env.name={environments.__file__}:{env}", f"algorithm.name={name}"]
-        words += [*SMALL.split(), *(f"algorithm.args.{arg}" for arg in args), *overrides.split()]
+        words = [f"model.name={tiny_model}", f"algorithm.name={name}"]
+        words += [f"env.name={environments.__file__}:{env}", "env.args.menu=false"] * (env not in BUILT_IN)
+        words += [f"env.name={env}"] * (env in BUILT_IN)
+        words += [*SMALL.split(), *(f"algorithm.args.{arg}" for arg in args), *overrides.split(), *more]
         words += [f"run_dir={folder or tmp_path / str(next(count))}"]
         run.folder, run.metrics, _ = loop.train(read_config("quickstart", words))
         run.column = lambda key: [line.get(key) for line in run.metrics]

@@ -1,0 +1,6 @@
+# The protocol was published for Qwen2.5. With thinking on, Qwen3 writes the think tags itself.
+extends: alfworld
+model:
+  name: Qwen/Qwen3-1.7B
+prompt:
+  thinking: true

@@ -1,0 +1,4 @@
+extends: search-qa
+model:
+  name: Qwen/Qwen2.5-7B-Instruct
+  remat: true
