@@ -12,6 +12,8 @@ rollout:
   max_context: 2048
 algorithm:
   name: gigpo
+  # Divided by a failing group's std, the penalty outweighs the rare success, and the policy learns only to walk.
+  args: {invalid_penalty: 0}
 learner:
   minibatches: 2
   row_tokens: 1024

@@ -1,8 +1,13 @@
 """BM25 over a list of texts, with Lucene's constants, stop words and stemming."""
 
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
+
+# As in Lucene, "3.5", "1,000" and "don't" are one word each.
+_WORD = r"\w+(?:(?:(?<=\d)[.,](?=\d)|(?<=[^\W\d])[.:'\u2019](?=[^\W\d]))\w+)*"
+_POSSESSIVE = re.compile(r"['\u2019][sS]\b")
 
 
 class Bm25:
@@ -15,9 +20,11 @@ class Bm25:
         self._index.index(self._tokens(texts, ids=True), show_progress=False)
 
     def _tokens(self, texts: Sequence[str], *, ids: bool) -> Any:
-        rules = {"stopwords": "en", "stemmer": self._stemmer, "token_pattern": r"(?u)\b\w+\b"}
+        rules = {"stopwords": "en", "stemmer": self._stemmer, "token_pattern": _WORD}
         with self._lock:  # a stemmer is not thread-safe
-            return self._tokenize(list(texts), **rules, return_ids=ids, show_progress=False)
+            return self._tokenize(
+                [_POSSESSIVE.sub("", text) for text in texts], **rules, return_ids=ids, show_progress=False
+            )
 
     def search(self, query: str, count: int) -> list[int]:
         """The best texts' indices. Texts that share no word with the query are left out, and ties keep their order."""

@@ -60,6 +60,7 @@ class ScienceWorld:
     def close(self) -> None:
         if self._engine:
             self._engine.close()
+            self._engine.close = lambda: None  # its finaliser would close it again, and fail
 
     def reset(self, *, seed: int = 0, options: Options = None) -> tuple[str, Info]:
         split, engine = split_of(options), self._engine

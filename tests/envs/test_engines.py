@@ -81,10 +81,10 @@ def test_textworld_express_is_won(game):
 
 
 def test_scienceworld_is_won_and_a_fatal_mistake_scores_0():
-    with started("scienceworld", names=["find-non-living-thing", "lifespan-longest-lived"], expert=True) as environment:
+    with started("scienceworld", names=["find-living-thing", "lifespan-longest-lived"], expert=True) as environment:
         games = [by_expert(environment, 0), by_expert(environment, 900, "test")]
         environment.reset(job(0))
-        mistakes = [environment.step(action) for action in ("dance", "focus on agent")]
+        mistakes = [environment.step(action) for action in ("dance", "focus on air")]
     assert [(x[-1].success, total(x), x[0].task_type[:4]) for x in games] == [
         (True, pytest.approx(1), n) for n in ("find", "life")
     ]
@@ -100,7 +100,7 @@ def test_every_textcraft_goal_is_won_with_the_recipes_shown():
             assert game[-1].success and all(outcome.valid for outcome in game)
             crafts = [x.expert_action.partition(" using")[0] for x in game[:-1] if x.expert_action.startswith("craft")]
             assert all(craft in game[0].goal for craft in crafts)
-        assert len({game[0].goal for game in games}) == len(games) > 400
+        assert len({game[0].goal for game in games}) == len(games) == 419
         environment.reset(job(0))
         actions = "get 1 sandstone", "craft 1 sandstone using 4 sand", "get 5 sand", "craft 1 sandstone using 3 sand"
         assert [environment.step(action).valid for action in actions] == [False, False, True, False]

@@ -78,8 +78,8 @@ def test_every_recorded_page_given_the_recorded_rankings(data, recorded, nouns):
 
 def test_the_ranking_is_close_to_lucene_s(shop, recorded):
     pairs = [(shop.catalog.search(x["query"], 10), x["asins"]) for x in recorded("reference_search")]
-    assert sum(len(set(ours) & set(theirs)) for ours, theirs in pairs) / sum(len(x) for _, x in pairs) > 0.88
-    assert sum(ours[:1] == theirs[:1] for ours, theirs in pairs) >= 40
+    assert sum(len(set(ours) & set(theirs)) for ours, theirs in pairs) / sum(len(x) for _, x in pairs) > 0.97
+    assert sum(ours[:1] == theirs[:1] for ours, theirs in pairs) >= 43
 
 
 def test_the_goals_are_the_original_s_and_splitting_by_product_does_not_leak(data, shop, recorded):

@@ -12,3 +12,10 @@ def test_smollm2_learns_errands_that_it_never_trained_on(tmp_path, seed):
     assert lines[-1]["eval/success"] >= 0.9
     assert lines[0]["learner/updates"] == 2
     assert max(line["sampler/logp_gap"] for line in lines) < 1e-4
+
+
+@pytest.mark.long
+def test_smollm2_learns_held_out_games_of_textworld_express(tmp_path):
+    pytest.importorskip("textworld_express")
+    lines = quickstart.run(tmp_path, ["twc"])
+    assert lines[-1]["eval/success"] - lines[0]["eval_before/success"] >= 0.3
