@@ -21,6 +21,7 @@ Runs = Sequence[list[Metrics]]
 OPTIONS = {
     "hgpo": ["history_length=2"],
     "factor": ["warmup=2", "anneal=7", "critic_steps=32", "target_decay=0.5"],
+    "factor-without-distillation": ["distill=0"],
     "grsd": ["reflection_tokens=24"],
     "bipace": ["radius=0.002"],  # this model's states all lie within 0.04 of each other
     "adrs": [f"skills={ROOT / 'benchmarks/skills.yaml'}", "first=3", "last=7"],
@@ -42,7 +43,9 @@ def train(folder: Path, preset: str, *overrides: str, keep: bool = False) -> lis
 
 
 def method(name: str) -> list[str]:
-    return [f"algorithm.name={name}", *(f"algorithm.args.{option}" for option in OPTIONS.get(name, []))]
+    base, _, variant = name.partition("-")
+    options = OPTIONS.get(base, []) + (OPTIONS[name] if variant else [])
+    return [f"algorithm.name={base}", *(f"algorithm.args.{option}" for option in options)]
 
 
 def column(runs: Runs, key: str) -> np.ndarray:
@@ -57,7 +60,7 @@ def percent(values: np.ndarray) -> str:
     return f"{values.mean():.0%} ({', '.join(f'{100 * x:.0f}' for x in values)})"
 
 
-def each(folder: Path, names: Sequence[str] = tuple(CATALOGUE)) -> None:
+def each(folder: Path, names: Sequence[str] = (*CATALOGUE, "factor-without-distillation")) -> None:
     """The quickstart with each method. SCOPE's teacher is what GiGPO made."""
     row("Method", "Before", "After", "Environment steps")
     for name in names:

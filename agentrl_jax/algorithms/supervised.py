@@ -34,7 +34,9 @@ def sft(*, episodes: str | None = None, only_successes: bool = True, reply: str 
 
     def from_expert(batch: Batch) -> Sequence[Episode]:
         usual = _REPLIES.get(batch.trainer.facts.parser or "", "{action}")
-        return batch.trainer.demonstrate(batch.trainer.draw_tasks(), reply or usual)
+        played = batch.trainer.demonstrate(batch.trainer.draw_tasks(), reply or usual)
+        # An expert can fail. If it always does, as under a short turn limit, its turns are still the best there are.
+        return [episode for episode in played if episode.success or not only_successes] or played
 
     def from_files(batch: Batch) -> Sequence[Episode]:
         facts = batch.trainer.facts
