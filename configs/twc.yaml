@@ -19,12 +19,12 @@ rollout:
   max_context: 2048
 algorithm:
   name: gigpo
-  entropy: 0.01
+  entropy: 0.15  # with less, it stops trying to open things first
 learner:
   minibatches: 2
   row_tokens: 1024
 optimizer:
-  learning_rate: 2.0e-5
+  learning_rate: 3.0e-5
   warmup_iterations: 4
 sampler:
   cache_tokens: 8192
