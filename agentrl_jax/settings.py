@@ -32,13 +32,25 @@ def validate(schema: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         return schema.model_validate(values)
     except ValidationError as error:
         known = dict(fields(schema, prefix))
+        known |= {key: field for problem in error.errors() for key, field in _item_fields(problem, known, prefix)}
         # A union reports once for each of its alternatives; the first is the one meant for a config.
         problems = {_key(problem, known, prefix): problem for problem in reversed(error.errors())}
         raise RunError("\n".join(_explain(key, problems[key], known) for key in reversed(problems))) from None
 
 
+def _item_fields(problem: Mapping[str, Any], known: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """If the problem lies in an item of a list of sections, that item's keys."""
+    for depth, part in enumerate(problem["loc"]):
+        name = prefix + ".".join(map(str, problem["loc"][:depth]))
+        for item in get_args(known[name].annotation) if isinstance(part, int) and name in known else ():
+            if inspect.isclass(item) and issubclass(item, BaseModel):
+                yield from fields(item, f"{name}.{part}.")
+
+
 def _key(problem: Mapping[str, Any], known: dict[str, Any], prefix: str) -> str:
     key = prefix + ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden" or key in known:
+        return key
     return next((name for name in known if key.startswith(f"{name}.")), key)
 
 

@@ -46,7 +46,7 @@ def config(*overrides):
         ("prompt.parser=action_tags", "did you mean 'action-tags'"),
         ("model=gpt", "did you mean 'model.name'"),
         ("seed", "expected key=value"),
-        ("rewards.functions=[{name: a.py:f, wieght: 2}]", "wieght"),
+        ("rewards.functions=[{name: a.py:f, wieght: 2}]", "0.wieght; did you mean 'rewards.functions.0.weight'"),
     ],
 )
 def test_a_mistake_is_named_with_the_nearest_valid_word(override, message):

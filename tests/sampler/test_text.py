@@ -112,7 +112,7 @@ def test_a_parser_gives_the_action_and_its_tokens(codec, parser, reply, action):
 
 def test_a_user_s_parser_is_checked(tmp_path):
     (tmp_path / "mine.py").write_text("def good(reply): return reply.upper(), 0, 1\ndef bad(reply): return reply")
-    assert load_parser(f"{tmp_path}/mine.py:good")("go") == ("GO", 0, 1)
+    assert load_parser(f"{tmp_path}/mine.py:good")("go") == ("GO", 0, 1, True)
     with pytest.raises(RunError, match=r"must return \(action, start, end\)"):
         load_parser(f"{tmp_path}/mine.py:bad")("go")
 
