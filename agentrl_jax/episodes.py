@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import orjson
 
 from agentrl_jax import storage
 from agentrl_jax.errors import RunError
 
 FORMAT = 1
+_to_json = json.JSONEncoder(default=np.ndarray.tolist, separators=(",", ":")).encode
 Allowed = tuple[tuple[int, ...], ...]
 
 
@@ -75,9 +77,18 @@ class Episode:
 
 def write_episodes(path: storage.Location, episodes: Iterable[Episode]) -> None:
     """Gzipped JSON lines, one episode to a line. The file appears whole or not at all."""
-    records = ({"format": FORMAT, **vars(e), "job": vars(e.job), "turns": _stored(e.turns)} for e in episodes)
-    lines = (json.dumps(record, default=np.ndarray.tolist, separators=(",", ":")) + "\n" for record in records)
-    storage.write_whole(storage.as_path(path), gzip.compress("".join(lines).encode(), compresslevel=1))
+    records = (
+        _exact({"format": FORMAT, **vars(e), "job": vars(e.job), "turns": None}) | {"turns": _stored(e.turns)}
+        for e in episodes
+    )
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    lines = (orjson.dumps(record, default=np.ndarray.tolist, option=options) for record in records)
+    storage.write_whole(storage.as_path(path), gzip.compress(b"".join(lines), compresslevel=1))
+
+
+def _exact(record: dict[str, Any]) -> dict[str, Any]:
+    """orjson writes arrays ten times as fast as json does, but refuses lone surrogates and loses infinities."""
+    return {name: x if isinstance(x, np.ndarray) else orjson.Fragment(_to_json(x)) for name, x in record.items()}
 
 
 def _stored(turns: Iterable[Turn]) -> list[dict[str, Any]]:
@@ -85,7 +96,7 @@ def _stored(turns: Iterable[Turn]) -> list[dict[str, Any]]:
     records, before = [], np.zeros(0, np.int32)
     for turn in turns:
         kept = len(before) if np.array_equal(turn.prompt[: len(before)], before) else 0
-        records.append({**vars(turn), "prompt": turn.prompt[kept:], "prompt_kept": kept})
+        records.append(_exact({**vars(turn), "prompt": turn.prompt[kept:], "prompt_kept": kept}))
         before = np.concatenate([turn.prompt, turn.reply])
     return records
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -42,3 +42,20 @@ def measure(command: Sequence[object], environment: Mapping[str, str] = {}) -> M
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def timed(label: str, *words: object) -> None:
+    """Print the row of an `agentrl-jax` command."""
+    measured = measure([*AGENTRL, *words])
+    row(label, f"{measured.seconds:.1f} s", f"{measured.gigabytes:.1f} GB")
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = time.perf_counter() - start

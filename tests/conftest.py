@@ -13,8 +13,9 @@ from tests import tiny
 
 pytest_plugins = ["tests.runs"]
 
+PLATFORM = os.environ.get("AGENTRL_TEST_PLATFORM", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", PLATFORM)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,7 +27,7 @@ def _own_compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
-    os.environ.update(JAX_PLATFORMS="cpu")
+    os.environ.update(JAX_PLATFORMS=PLATFORM)
 
 
 @pytest.fixture(scope="session")

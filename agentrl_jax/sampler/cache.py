@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_ROOT = -1
+_ROOT, _NONE = -1, -2
 
 
 class PrefixCache:
@@ -16,20 +16,26 @@ class PrefixCache:
     def __init__(self, slots: int) -> None:
         self.slots = slots
         self.token = np.zeros(slots, np.int32)
-        self.computed = np.zeros(slots, bool)
+        self.computed = np.zeros(slots, bool)  # never before its parent is
         self.held = 0  # slots on at least one held path
         self._parent = np.zeros(slots, np.int32)
+        # Most slots have one child, so whole runs of them are linked and evicted as arrays. The root's cell is last.
+        self._child = np.full(slots + 1, _NONE, np.int32)
+        self._other_children: dict[tuple[int, int], int] = {}
         self._holders = np.zeros(slots, np.int32)
         self._released = np.zeros(slots, np.int64)  # a parent is never older than its child
         self._clock = 0
-        self._child: dict[tuple[int, int], int] = {}
-        self._free = list(reversed(range(slots)))
+        self._free, self._free_count = np.arange(slots)[::-1].copy(), slots  # a stack
 
-    def match(self, tokens: Sequence[int]) -> np.ndarray:
-        """The path of the longest known prefix."""
-        path, slot, find = [], _ROOT, self._child.get
+    def match(self, tokens: Sequence[int], slot: int = _ROOT) -> np.ndarray:
+        """The slots of the longest known prefix, from the root or below `slot`."""
+        path, child_of, token_in = [], self._child.data, self.token.data  # faster than arrays, a cell at a time
         for token in tokens:
-            if (slot := find((slot, token), _ROOT)) == _ROOT:
+            child = child_of[slot]
+            slot = (
+                child if child != _NONE and token_in[child] == token else self._other_children.get((slot, token), _NONE)
+            )
+            if slot == _NONE:
                 break
             path.append(slot)
         return np.array(path, np.int32)
@@ -48,25 +54,53 @@ class PrefixCache:
         self._released[path] = self._clock
         self.held -= self.cost(path)
 
-    def extend(self, path: np.ndarray, tokens: Sequence[int]) -> np.ndarray:
-        """A held path with more tokens, held too."""
-        slot, added = int(path[-1]) if len(path) else _ROOT, []
-        for token in tokens:
-            key = slot, token
-            if key not in self._child:
-                slot = self._child[key] = (self._free or self._evict()).pop()
-                self._parent[slot], self.token[slot], self.computed[slot] = key[0], token, False
-            slot = self._child[key]
-            self.held += not self._holders[slot]
-            self._holders[slot] += 1
-            added.append(slot)
-        return np.concatenate([path, np.array(added, np.int32)])
+    def take(self, count: int) -> np.ndarray:
+        """Held slots that are in no path yet."""
+        while self._free_count < count:
+            self._evict()
+        self._free_count, self.held = self._free_count - count, self.held + count
+        taken = self._free[self._free_count :][:count][::-1].copy()
+        self._holders[taken], self.computed[taken], self._child[taken] = 1, False, _NONE
+        return taken
 
-    def _evict(self) -> list[int]:
-        idle = np.flatnonzero(self._holders == 0)
+    def extend(self, path: np.ndarray, tokens: Sequence[int], taken: np.ndarray | None = None) -> np.ndarray:
+        """A held path with more tokens, held too.
+
+        A token that is not known yet gets its own slot of `taken`, if that is given. The others of those are freed.
+        """
+        last = int(path[-1]) if len(path) else _ROOT
+        if start := len(known := self.match(tokens, last)):
+            self.hold(known)
+            last = int(known[-1])
+        new = self.take(len(tokens) - start) if taken is None else taken[start : len(tokens)]
+        if taken is not None and len(new) < len(taken):
+            self.held -= len(taken) - len(new)
+            self._give_back(np.concatenate([taken[:start], taken[len(tokens) :]]))
+        if len(new):
+            self.token[new], self._parent[new[0]] = tokens[start:], last
+            self._parent[new[1:]], self._child[new[:-1]] = new[:-1], new[1:]
+            if self._child[last] == _NONE:
+                self._child[last] = new[0]
+            else:
+                self._other_children[last, tokens[start]] = int(new[0])
+            if not self.computed[last]:
+                self.computed[new] = False
+        return np.concatenate([path, known, new], dtype=np.int32)
+
+    def _give_back(self, slots: np.ndarray) -> None:
+        self._holders[slots] = 0
+        self._free[self._free_count :][: len(slots)] = slots[::-1]
+        self._free_count += len(slots)
+
+    def _evict(self) -> None:
+        unheld = self._holders == 0
+        unheld[self._free[: self._free_count]] = False
+        idle = np.flatnonzero(unheld)
         ages = self._released[idle]
         victims = idle[ages <= np.quantile(ages, 0.25, method="lower")]
-        for key in zip(self._parent[victims].tolist(), self.token[victims].tolist(), strict=True):
-            del self._child[key]
-        self._free.extend(victims[::-1].tolist())
-        return self._free
+        parents = self._parent[victims]
+        other = self._child[parents] != victims
+        for key in zip(parents[other].tolist(), self.token[victims[other]].tolist(), strict=True):
+            del self._other_children[key]
+        self._child[parents[~other]] = _NONE
+        self._give_back(victims)

@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,8 @@ class Codec:
             raise RunError(f"cannot load the model's tokenizer: {error}") from error
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             raise RunError("the model has no tokenizer with a chat template and an end token; use an instruct model")
+        self._backend = tokenizer.backend_tokenizer  # its wrapper takes longer than it does
+        self._backend.no_truncation(), self._backend.no_padding()
         self.end_of_turn: int = tokenizer.eos_token_id
         self.stop_ids = frozenset(read_stop_ids(folder) | {self.end_of_turn})
         added = tokenizer.added_tokens_decoder
@@ -43,7 +46,7 @@ class Codec:
         markup = [token.content for token in added.values() if token.content in str(tokenizer.chat_template)]
         self._special, self._control = _finder(special), _finder(special + markup)
         self.encode = lru_cache(maxsize=4096)(self._encode)
-        self._alone = lru_cache(maxsize=None)(lambda token: self.decode([token]))
+        self.alone = lru_cache(maxsize=None)(lambda token: self.decode([token]))
         self.render = lru_cache(maxsize=1024)(self._render)
 
     def escape(self, text: str) -> str:
@@ -70,18 +73,18 @@ class Codec:
 
     def _encode(self, text: str) -> np.ndarray:
         pieces = text.encode(errors="replace").decode().split(_CUT)  # the tokenizer refuses lone surrogates
-        ids = [self._tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces]
-        return np.array([token for piece in ids for token in piece], np.int32)
+        encoded = self._backend.encode_batch_fast(pieces, add_special_tokens=False)
+        return np.concatenate([np.array(piece.ids, np.int32) for piece in encoded])
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return self._backend.decode(list(ids), skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token's part of `decode(ids)`. A character that takes several tokens goes to the last."""
-        pieces = list(map(self._alone, ids))
+        pieces = list(map(self.alone, ids))
         if "".join(pieces) == self.decode(ids):
             return pieces
         start = done = 0  # a token's text can depend on those before it
@@ -94,13 +97,6 @@ class Codec:
 
     def token_span(self, ids: Sequence[int], start: int, end: int) -> tuple[int, int]:
         """The tokens that hold the characters from `start` to `end` of `decode(ids)`."""
-        text, counts = self.decode(ids), range(len(ids) + 1)
-
-        def complete(count: int) -> int:
-            """How many characters the first tokens spell out in full; one character can take several tokens."""
-            prefix = self.decode(ids[:count])
-            return len(prefix) if text.startswith(prefix) else len(prefix.rstrip("\ufffd"))
-
-        first = bisect_right(counts, start, key=complete) - 1
-        first = bisect_left(counts, complete(first), key=complete)
-        return first, max(first, min(bisect_left(counts, end, key=complete), len(ids)))
+        ends = [0, *accumulate(map(len, self.pieces(ids)))]  # how many characters the first tokens spell out in full
+        first = bisect_left(ends, ends[bisect_right(ends, start) - 1])
+        return first, max(first, min(bisect_left(ends, end), len(ids)))

@@ -1,5 +1,6 @@
-"""The sampler's two compiled programs: run new tokens over the cache, and draw the next ones."""
+"""The sampler's compiled programs: run new tokens over the cache, and draw the next ones."""
 
+import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -83,17 +84,43 @@ def draw(
 
     `within` narrows what is drawn, but not the distribution that is reported.
     """
-    logp, entropy = distribution(
-        hidden[slots], head if candidates is None else head[candidates], allowed, temperature, dtype
-    )
-    drawn = logp if within is None else jax.nn.log_softmax(jnp.where(within, logp, -1e30))
-    if greedy:
-        choice = drawn.argmax(axis=1)
-    else:
-        p = jnp.exp(drawn)
-        below = jnp.cumsum(p, axis=1)
-        # Rounding in the sum must never select a token of probability 0.
-        below = jnp.where(p > 0, below, 0)
-        choice = (below >= jnp.maximum(uniform[:, None] * below.max(axis=1, keepdims=True), 1e-30)).argmax(axis=1)
-    chosen_logp = jnp.take_along_axis(logp, choice[:, None], axis=1)[:, 0]
-    return choice if candidates is None else candidates[choice], chosen_logp, entropy
+    head = head if candidates is None else head[candidates]
+
+    def one(slot: Array, uniform: Array, allowed: Array | None, within: Array | None) -> tuple[Array, Array, Array]:
+        logp, entropy = distribution(hidden[slot], head, allowed, temperature, dtype)
+        drawn = logp if within is None else jax.nn.log_softmax(jnp.where(within, logp, -1e30))
+        choice = drawn.argmax() if greedy else _pick(drawn, uniform)
+        return choice if candidates is None else candidates[choice], logp[choice], entropy
+
+    return jax.lax.map(lambda x: one(*x), (slots, uniform, allowed, within), batch_size=min(len(slots), MOST_DRAWS))
+
+
+def _pick(logp: Float[Array, "candidates"], uniform: Array) -> Array:
+    """The inverse of the cumulative distribution: first a block of tokens, and then one of them."""
+
+    def invert(p: Array, uniform: Array) -> tuple[Array, Array]:
+        below = jnp.where(p > 0, jnp.cumsum(p), 0)  # rounding in the sum must never select a probability of 0
+        target = jnp.maximum(uniform * below.max(), 1e-30)
+        index = (below >= target).argmax()
+        return index, jnp.clip(1 - (below[index] - target) / p[index], 0, 1)
+
+    blocks = logp.reshape(-1, math.gcd(len(logp), 128))
+    block, rest = invert(jnp.exp(blocks).sum(axis=1), uniform)
+    return block * blocks.shape[1] + invert(jax.nn.softmax(blocks[block]), rest)[0]
+
+
+class Stride(NamedTuple):
+    """Several passes of one token for each reply, laid out at once."""
+
+    work: Work  # of the first pass, but with the keys of all
+    born: Int[np.ndarray, "slots"]  # the pass that computes each key
+    slots: Int[np.ndarray, "most_passes new"]
+    uniform: Float[np.ndarray, "most_passes new"]  # for the draw after each pass
+
+
+@jax.jit
+def nth_pass(stride: Stride, index: int, tokens: Int[Array, "new"]) -> tuple[Work, Float[Array, "new"]]:
+    work: Any = stride.work
+    end = jnp.where(stride.born <= index, work.end, 0)
+    work = work._replace(tokens=tokens, positions=work.positions + index, slots=stride.slots[index], end=end)
+    return work, jnp.asarray(stride.uniform[index])

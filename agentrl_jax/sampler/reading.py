@@ -1,6 +1,7 @@
 """Between a reply's tokens and its action: where it stops, what it says, and how an action would be said."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from agentrl_jax.errors import RunError
@@ -24,6 +25,10 @@ class Reader:
         self._parser = load_parser(setup.prompt.parser) if setup.prompt.parser else None
         self._ignore_eos = setup.rollout.ignore_eos
         self._stop_strings = [] if self._ignore_eos else setup.prompt.stop
+        # Alone, a token may lose its leading space, or show part of a character as U+FFFD.
+        self._may_end_stop = cache(
+            lambda token: any(x[-1:] in f" {codec.alone(token)}" or not x.isascii() for x in self._stop_strings)
+        )
 
     def menu(self, actions: Sequence[str]) -> Menu:
         """The terminator keeps "shelf 1" from being a prefix of "shelf 10"."""
@@ -33,6 +38,8 @@ class Reader:
     def stops(self, tokens: Sequence[int]) -> bool:
         if tokens[-1] in self._codec.stop_ids:
             return not self._ignore_eos
+        if not self._may_end_stop(tokens[-1]):
+            return False
         # A token is at least one byte, so a stop string that has just appeared lies within this many tokens.
         return any(stop in self._codec.decode(tokens[-len(stop.encode()) - 1 :]) for stop in self._stop_strings)
 

@@ -15,6 +15,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Float, Int
 
+from agentrl_models import cudnn
 from agentrl_models.numerics import einsum, kept
 from agentrl_models.sharding import AnyMesh, is_tpu, spec
 
@@ -149,19 +150,22 @@ def _by_row(function: Callable[..., Any], mesh: AnyMesh | None, inputs: Any, out
 
 
 def forest_attention(
-    end: Int[Array, "rows tokens"], dtype: str, mesh: AnyMesh | None = None, *, interpret: bool = False
+    end: Int[Array, "rows tokens"], head_dim: int, dtype: str, mesh: AnyMesh | None = None, *, interpret: bool = False
 ) -> Callable[[Array, Array, Array], Array]:
     """Differentiable attention over rows in which query i sees key j when `j <= i < end[j]`.
 
-    A mesh of TPUs gets the splash kernel, which `interpret` runs on any device.
+    A mesh of TPUs gets the splash kernel, which `interpret` runs on any device. One of GPUs gets cuDNN's if it suits.
     """
     length = end.shape[1]
     plan: Callable[..., Any] = _row_plan
-    kernel, multiple = _self_attention, _block(length)
+    kernel: Callable[..., Any] = _self_attention
+    multiple = _block(length)
     if is_tpu(mesh) or interpret:
         from agentrl_models import splash  # importing Pallas takes a while
 
-        plan, kernel, multiple = partial(splash.plan, interpret=interpret), splash.attend, splash.MULTIPLE  # type: ignore[assignment]
+        plan, kernel, multiple = partial(splash.plan, interpret=interpret), splash.attend, splash.MULTIPLE
+    elif cudnn.suits(mesh, length, head_dim, dtype):
+        plan, kernel, multiple = cudnn.plan, cudnn.attend, cudnn.MULTIPLE
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, -length % multiple)] + [(0, 0)] * (x.ndim - 2))

@@ -72,9 +72,17 @@ def row_shards(mesh: AnyMesh) -> int:
     return math.prod(mesh.shape[axis] for axis in RULES["rows"])
 
 
-def is_tpu(mesh: AnyMesh | None) -> bool:
+def _kind(mesh: AnyMesh | None) -> str:
     device = None if mesh is None else mesh.abstract_mesh.abstract_device
-    return device is not None and device.device_kind.startswith("TPU")
+    return "cpu" if device is None else device.device_kind
+
+
+def is_tpu(mesh: AnyMesh | None) -> bool:
+    return _kind(mesh).startswith("TPU")
+
+
+def is_cpu(mesh: AnyMesh | None) -> bool:
+    return _kind(mesh) == "cpu"
 
 
 def weight_shardings(architecture: Architecture, mesh: AnyMesh) -> dict[str, NamedSharding]:

@@ -11,6 +11,7 @@ from agentrl_models.sharding import make_mesh
 
 from agentrl_jax.learner.passes import Passes
 from agentrl_jax.requests import Branch
+from agentrl_jax.sampler import compute, engine
 from agentrl_jax.sampler.process import ProcessSampler
 from agentrl_jax.sampler.reply import Reply
 from agentrl_jax.sampler.runner import InlineSampler
@@ -83,6 +84,30 @@ def test_a_small_cache_and_few_lanes_give_the_same_episodes(start):
     assert computed(tight) > computed(roomy)
     assert [turn.reply.tolist() for turn in turns_of(tight)] == [turn.reply.tolist() for turn in turns_of(roomy)]
     assert largest_gap(tight) < 1e-4
+
+
+@pytest.mark.parametrize("temperature", [0.1, 1.0])
+@pytest.mark.parametrize("cache_tokens", [1, 1024])
+def test_an_accelerator_s_strides_give_the_episodes_of_single_steps(start, monkeypatch, cache_tokens, temperature):
+    options = {"args": {"turns": 3}, "prompt": {"stop": ["a", "o"]}, "max_new_tokens": 24, "max_context": 256}
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: True)
+    single = start(**options).play(JOBS, temperature)
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)
+    strides = start(**options, sampler={"cache_tokens": cache_tokens}).play(JOBS, temperature)
+    assert computed(strides) > computed(single) and len({len(turn.reply) for turn in turns_of(single)}) > 2
+    assert [turn.reply.tolist() for turn in turns_of(strides)] == [turn.reply.tolist() for turn in turns_of(single)]
+    assert largest_gap(strides, temperature) < 1e-4
+
+
+def test_each_token_is_drawn_for_its_share_of_the_unit_interval():
+    rng, count = np.random.default_rng(0), 4096
+    head, allowed = rng.normal(0, 2, (384, 1)).astype(np.float32), np.arange(384) % 200 > 140  # whole blocks are out
+    uniform, hidden = np.float32([0, *np.arange(1, count - 1) / count, 1 - 2**-24]), np.ones((1, 1), np.float32)
+    menus = np.arange(384), np.tile(allowed, (count, 1)), None
+    tokens, *_ = compute.draw(head, hidden, np.zeros(count, int), uniform, *menus, 1.0, dtype="float32", greedy=False)
+    p = np.exp(head[:, 0]) * allowed
+    assert allowed[tokens].all() and (np.diff(tokens) >= 0).all()
+    np.testing.assert_allclose(np.bincount(tokens, minlength=384), count * p / p.sum(), atol=1.5)
 
 
 def test_the_cache_does_not_outlive_the_weights(start):
