@@ -61,7 +61,7 @@ def play(config: Config, model: Path, watch: Stopwatch) -> list[Episode]:
         patch.multiple(
             compute,
             draw=draw,
-            forward_program=lambda *_: lambda weights, memory, work: memory,
+            forward_program=lambda *_: lambda weights, memory, *others: memory,
             abstract_memory=lambda *_: compute.Memory((), None),
         ),
         patch.object(engine, "is_cpu", return_value=False),

@@ -52,9 +52,10 @@ def sampler(config, mesh):
         return jax.ShapeDtypeStruct((size,), dtype, sharding=sharding(mesh))
 
     work = compute.Work(*[array(config.sampler.batch_tokens)] * 3, *[array(slots)] * 3)
+    tiling = compute.tiling(compute.Work(*(np.zeros(x.shape, int) for x in work)), cpu=False)
     draws = array(compute.MOST_DRAWS), array(compute.MOST_DRAWS, np.float32)
     draw = jax.jit(lambda *args: compute.draw(*args, None, None, None, 1.0, dtype=dtype, greedy=False))
     return [
-        (compute.forward_program(shape, dtype, mesh), (weights, memory, work)),
+        (compute.forward_program(shape, dtype, mesh), (weights, memory, work, tiling)),
         (draw, (weights[shape.head], memory.hidden, *draws)),
     ]

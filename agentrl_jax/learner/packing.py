@@ -37,11 +37,12 @@ def row_length(nodes: int) -> int:
     return max(-(-nodes // step), 1) * step
 
 
-def pack(turns: Sequence[Turn], mask: np.ndarray, *, row_tokens: int, rows: int) -> Iterator[Rows]:
+def pack(turns: Sequence[Turn], mask: np.ndarray, *, row_tokens: int, rows: int, longest: int = 0) -> Iterator[Rows]:
     """Micro-batches of `rows` rows that hold a term for each true cell of `mask`, [steps, tokens].
 
     A tree too large for a row is split between turns, repeating their ancestors. A turn is never split: one that is
-    longer than `row_tokens` gets a longer row.
+    longer than `row_tokens` gets a longer row. Up to `longest` tokens, rows are twice as long as the longest turn, so
+    that a long prompt has room for many of its replies.
     """
     positions = {step: np.flatnonzero(mask[step]) for step in np.flatnonzero(mask.any(axis=1)).tolist()}
     # Nothing after the parent of a turn's last term can matter.
@@ -56,7 +57,8 @@ def pack(turns: Sequence[Turn], mask: np.ndarray, *, row_tokens: int, rows: int)
             _Size(step, len(sequences[step]), known, len(positions[step]))
             for step, known in zip(steps, shared, strict=False)
         ]
-        for filled in _balanced(sizes, row_tokens, rows):
+        roomy = min(row_length(2 * max((size.length for size in sizes), default=1)), longest)
+        for filled in _balanced(sizes, max(row_tokens, roomy), rows):
             length = max(length for length, _ in filled)
             yield _lay_out(
                 [[turn.step for turn in row] for _, row in filled], length, rows, turns, sequences, positions

@@ -31,10 +31,17 @@ class Passes:
     """Compiled once for each row length. Only the architecture and options of `model` are kept, not its weights."""
 
     def __init__(
-        self, model: Decoder, losses: Sequence[Loss], mesh: Any, *, temperature: float, row_tokens: int
+        self,
+        model: Decoder,
+        losses: Sequence[Loss],
+        mesh: Any,
+        *,
+        temperature: float,
+        row_tokens: int,
+        longest: int = 0,
     ) -> None:
         self.architecture, self._dtype, self._temperature = model.architecture, model.dtype, temperature
-        self.losses, self.mesh, self.row_tokens = tuple(losses), mesh, row_tokens
+        self.losses, self.mesh, self.sizes = tuple(losses), mesh, {"row_tokens": row_tokens, "longest": longest}
         self.shardings = weight_shardings(model.architecture, mesh)
         trained = abstract_trained(model.architecture, mesh)
         places = {name: self.shardings[name] for name in trained}
@@ -73,7 +80,7 @@ class Passes:
     def for_scoring(self, architecture: Architecture) -> "Passes":
         """The same passes for another model."""
         model = Decoder(architecture, {}, dtype=self._dtype)
-        return Passes(model, (), self.mesh, temperature=self._temperature, row_tokens=self.row_tokens)
+        return Passes(model, (), self.mesh, temperature=self._temperature, **self.sizes)
 
     def scores(self, weights: Weights, terms: Terms, mask: np.ndarray | None = None, *, hidden: bool = False) -> Scores:
         """Score the tokens of `mask`, by default every term, under any weights of this architecture."""
@@ -116,7 +123,7 @@ class Passes:
         """Every host has all the turns, so all lay out the same rows, and each gives its devices theirs."""
         lengths = np.array([len(turn.prompt) for turn in terms.turns])
         hosts.check_agreement("which tokens to compute; see `Trainer.once`", mask, lengths)
-        for rows in pack(terms.turns, mask, row_tokens=self.row_tokens, rows=row_shards(self.mesh)):
+        for rows in pack(terms.turns, mask, rows=row_shards(self.mesh), **self.sizes):
             candidates = self._place(rows.candidates, None)
             yield rows, self._place(rows._replace(candidates=None))._replace(candidates=candidates)
 

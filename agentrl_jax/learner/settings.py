@@ -17,10 +17,14 @@ class LearnerSettings(Settings):
     """In place of `minibatches`: one update for about this many turns, as in verl."""
     epochs: PositiveInt = 1
     """Passes over each batch."""
-    row_tokens: Annotated[int, Field(ge=16)] = 2048
-    """Distinct tokens that a device computes at once. Lower it to save memory; the gradient is the same."""
+    row_tokens: Annotated[int, Field(ge=16)] | None = None
+    """Distinct tokens that a device computes at once; see [memory](training.md#memory). The gradient is the same."""
     old_logp: Literal["auto", "sampler", "recompute"] = "auto"
     """The ratio's denominator. See [updates](training.md#updates)."""
+
+    def rows(self, context: int) -> dict[str, int]:
+        """The usual and the longest row, as `pack` takes them."""
+        return {"row_tokens": self.row_tokens or 2048, "longest": 0 if self.row_tokens else context}
 
 
 class OptimizerSettings(Settings):

@@ -72,8 +72,8 @@ class Run:
         self.logs: list[Log] = []
         mesh = policy.learner_mesh(config, architecture)
         model = Decoder(architecture, {}, dtype=config.model.dtype, remat=config.model.remat)
-        sizes: dict = {"temperature": config.rollout.temperature, "row_tokens": config.learner.row_tokens}
-        passes, frozen = Passes(model, method.losses, mesh, **sizes), policy.frozen_weights(config, mesh)
+        rows, frozen = config.learner.rows(config.rollout.context(architecture)), policy.frozen_weights(config, mesh)
+        passes = Passes(model, method.losses, mesh, temperature=config.rollout.temperature, **rows)
         ratio = {"exact_ratio": method.needs_exact_ratio, "stale": config.rollout.staleness > 0}
 
         def load(done: int) -> None:

@@ -27,7 +27,7 @@ def _layer_size(a: Architecture) -> int:
 def learner(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
     dtype, tensor = config.model.dtype, mesh.shape["tensor"]
     narrow, trained = jnp.dtype(dtype).itemsize, abstract_trained(a, mesh)
-    tokens = row_length(max(config.learner.row_tokens, min(config.rollout.max_context, a.max_positions)))
+    tokens = row_length(max(config.learner.rows(context := config.rollout.context(a))["row_tokens"], context))
     attention = 2 * (a.heads + a.kv_heads) * a.head_dim // tensor
     kept = 4 * a.hidden + narrow * (a.hidden + attention + 2 * a.mlp // tensor) * (not config.model.remat)
     full = not a.lora
@@ -52,9 +52,7 @@ def learner(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
 
 def sampler(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
     settings, dtype, tensor = config.sampler, config.model.dtype, mesh.shape["tensor"]
-    slots = settings.slots(
-        config.rollout.tasks * config.rollout.group_size, min(config.rollout.max_context, a.max_positions)
-    )
+    slots = settings.slots(config.rollout.tasks * config.rollout.group_size, config.rollout.context(a))
     layer = (
         4 * settings.batch_tokens * (4 * a.hidden + 3 * a.mlp // tensor)
         + _layer_size(a) // tensor * jnp.dtype(dtype).itemsize

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from agentrl_models import Architecture, Decoder, Weights
-from agentrl_models.attention import attend, plan_tiles
+from agentrl_models.attention import Tiling, attend, cache_sized, plan_tiles
 from agentrl_models.output import distribution
 from agentrl_models.sharding import AnyMesh, sharding
 from jax import Array
@@ -40,17 +40,28 @@ def abstract_memory(architecture: Architecture, slots: int, dtype: str, mesh: An
     return Memory((half, half), hidden)
 
 
+def tiling(work: Work, cpu: bool) -> Tiling:
+    """One of a few, since each is compiled. A tile's queries read its keys once, but each scores them all."""
+    count, keys, pairs = len(work.tokens), np.count_nonzero(work.end), int((work.end - work.first).sum())
+    if not cpu:
+        return Tiling(min(max(count // 8, 4), 64), KEY_BLOCK, max(len(work.keys) // 2048, 16))
+    if count >= 256 and pairs > 2048 * count:  # a long prompt
+        return cache_sized(256, 256)
+    return cache_sized(1 if pairs < 2 * keys else min(max(count // 8, 4), 64), KEY_BLOCK)
+
+
 @cache
 def forward_program(architecture: Architecture, dtype: str, mesh: AnyMesh) -> Any:
-    """`(weights, memory, work) -> memory`, which stays where it was."""
+    """`(weights, memory, work, tiling) -> memory`, which stays where it was."""
     places = jax.tree.map(lambda x: x.sharding, abstract_memory(architecture, KEY_BLOCK, dtype, mesh))
-    return jax.jit(partial(_forward, architecture, dtype), donate_argnums=1, out_shardings=places)
+    return jax.jit(partial(_forward, architecture, dtype), donate_argnums=1, static_argnums=3, out_shardings=places)
 
 
-def _forward(architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work) -> Memory:
-    count, slots, keys = len(work.tokens), len(work.keys), work.keys.reshape(-1, KEY_BLOCK)
-    blocks = min(max(count // 8, 4), 64), KEY_BLOCK, max(len(keys) // 32, 16)
-    tiles = plan_tiles(jnp.asarray(work.first), jnp.asarray(work.end), count, *blocks)
+def _forward(
+    architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work, tiling: Tiling
+) -> Memory:
+    slots, keys = len(work.keys), work.keys.reshape(-1, tiling.keys)
+    tiles = plan_tiles(jnp.asarray(work.first), jnp.asarray(work.end), len(work.tokens), tiling)
 
     def attention(q: Array, k: Array, v: Array, layer: Array, kv: tuple) -> tuple[Array, tuple]:
         places = jnp.where(work.slots < slots, layer * slots + work.slots, len(kv[0]))

@@ -44,7 +44,8 @@ class Engine:
     ) -> None:
         self._architecture, self._dtype = architecture, dtype
         self._batch = _power_of_two(batch_tokens + 1) // 2
-        self._slots, self._longest_stride = cache_tokens, 1 if is_cpu(mesh) else _LONGEST_STRIDE
+        self._slots, self._cpu = cache_tokens, is_cpu(mesh)
+        self._longest_stride = 1 if self._cpu else _LONGEST_STRIDE
         self._place = partial(jax.device_put, device=sharding(mesh))
         self._wanted, self._program = (
             abstract_weights(architecture, mesh, dtype),
@@ -148,7 +149,8 @@ class Engine:
         if size > 4 * _SMALLEST and new.sum() < 0.75 * size:
             size //= 2  # a full pass now; the rest joins the next one
         new &= np.cumsum(new) <= size
-        self._memory = self._program(self._weights, self._memory, self._place(self._work(forest, new, size)))
+        work = self._work(forest, new, size)
+        self._memory = self._program(self._weights, self._memory, self._place(work), compute.tiling(work, self._cpu))
         self._cache.computed[forest.tokens[new]] = True
         return int(new.sum())
 
@@ -199,12 +201,12 @@ class Engine:
         uniform[:draws, : len(replies)] = np.transpose([r.uniform[len(r.tokens) :][:draws] for r in replies])
         first = (_padded(x[nodes[:, 0]], size) for x in (self._cache.token[forest.tokens], forest.depth))
         work = compute.Work(*first, *self._work(forest, leaves, size)[2:])
-        stride = self._place(compute.Stride(work, born, slots, uniform))
+        stride, tiling = self._place(compute.Stride(work, born, slots, uniform)), compute.tiling(work, self._cpu)
 
         drawn: list[Drawn] = []
         for index in range(draws):
             work, numbers = compute.nth_pass(stride, index, drawn[-1][0] if drawn else stride.work.tokens)
-            self._memory = self._program(self._weights, self._memory, work)
+            self._memory = self._program(self._weights, self._memory, work, tiling)
             drawn.append(self._draw(work.slots, numbers, temperature))
         self._cache.computed[forest.tokens[nodes]] = True
         for reply, own, added in zip(replies, taken, _add(replies, drawn), strict=True):

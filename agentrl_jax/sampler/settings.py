@@ -139,6 +139,9 @@ class RolloutSettings(Settings):
     ignore_eos: bool = False
     """Make every free reply `max_new_tokens` long, for benchmarks."""
 
+    def context(self, architecture: "Architecture") -> int:
+        return min(self.max_context, architecture.max_positions)
+
 
 class SamplerSettings(Settings):
     placement: Literal["auto", "process", "inline", "ray"] = "auto"
@@ -214,4 +217,4 @@ class Setup(Settings):
         return self.lora.adapt(read_architecture(Path(self.model_folder)))
 
     def context_limit(self) -> int:
-        return min(self.rollout.max_context, self.architecture().max_positions)
+        return self.rollout.context(self.architecture())

@@ -25,7 +25,7 @@ class Questions(Quiz):
     ) -> None:
         if check == "math":
             require("questions", "math_verify")
-        super().__init__(file, test_file, test_share, question, None if callable(check) else answer, task_type)
+        super().__init__(file, test_file, test_share, question, answer, task_type, own_check=callable(check))
         self._check = check
         self.prompt = {"turn": "{{ observation }}"}
         if not callable(check):

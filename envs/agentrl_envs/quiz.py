@@ -36,13 +36,13 @@ def _texts(value: Any) -> list[str]:
 
 
 @lru_cache(maxsize=8)
-def _read(file: str, changed: float, question: str, answer: str | None) -> list[Question]:
+def _read(file: str, changed: float, question: str, answer: str, optional: bool) -> list[Question]:
     questions = []
     for place, row in read_rows(file, key=question):
         text = row.get(column_name(question))
-        answers = [text for name in (answer or "", *_OTHER_ANSWERS) for text in _texts(row.get(column_name(name)))]
+        answers = [text for name in (answer, *_OTHER_ANSWERS) for text in _texts(row.get(column_name(name)))]
         lacking = (
-            "question" if not isinstance(text, str) or not text.strip() else "answer" * bool(answer and not answers)
+            "question" if not isinstance(text, str) or not text.strip() else "answer" * (not (answers or optional))
         )
         if lacking:
             column = question if lacking == "question" else answer
@@ -70,12 +70,23 @@ class Quiz:
     """The base of the environments whose tasks are a file's rows."""
 
     def __init__(
-        self, file: str, test_file: str | None, test_share: float, question: str, answer: str | None, kind: str | None
+        self,
+        file: str,
+        test_file: str | None,
+        test_share: float,
+        question: str,
+        answer: str,
+        kind: str | None,
+        *,
+        own_check: bool = False,
     ) -> None:
+        """With a check of the user's own, a row needs no answer."""
         paths = [os.path.expanduser(path) for path in (file, test_file) if path]
         for path in (path for path in paths if not os.path.isfile(path)):
             raise SetupError(f"there is no file {path}")
-        self.splits = _splits(tuple((path, os.path.getmtime(path)) for path in paths), test_share, question, answer)
+        self.splits = _splits(
+            tuple((path, os.path.getmtime(path)) for path in paths), test_share, question, answer, own_check
+        )
         self._kind = kind and column_name(kind)
 
     def num_tasks(self, split: str) -> int:

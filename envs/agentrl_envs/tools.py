@@ -60,7 +60,7 @@ class Tools(Quiz):
         check: Check | None = None,
         side_effects: bool = True,
     ) -> None:
-        super().__init__(file, test_file, test_share, question, None if check else answer, task_type)
+        super().__init__(file, test_file, test_share, question, answer, task_type, own_check=bool(check))
         tools = [tool for tool in tools if tool is not check]  # it may be in the same file, and must not be callable
         if not tools or len({tool.__name__ for tool in tools}) < len(tools):
             raise SetupError(f"tools must be functions with different names, not {[tool.__name__ for tool in tools]}")

@@ -4,7 +4,6 @@ That rule covers causal rows, prefix forests, and new tokens over a cache. Only 
 computed, a round of them at a time, so memory is linear in the length.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from agentrl_models import cudnn
 from agentrl_models.numerics import einsum, kept
-from agentrl_models.sharding import AnyMesh, is_tpu, spec
+from agentrl_models.sharding import AnyMesh, is_cpu, is_tpu, spec
 
 _HIDDEN = -1e30  # finite, so that a query which sees nothing yet gives no NaN
 
@@ -25,28 +24,37 @@ Heads = Float[Array, "tokens heads head_dim"]
 Fetch = Callable[[Array], tuple[Array, Array]]  # key blocks [n] -> keys, values [n, kv_heads, block, head_dim]
 
 
+class Tiling(NamedTuple):
+    queries: int  # in a tile
+    keys: int
+    width: int  # tiles in a round
+
+
 class Tiles(NamedTuple):
     """Key j is visible to query i when `first[j] <= i < end[j]`."""
 
     first: Int[Array, "key_blocks block"]
     end: Int[Array, "key_blocks block"]
-    order: Int[Array, "most_rounds width"]  # every tile's flat index, the non-empty ones first; a row is a round
-    rounds: Int[Array, ""]  # how many rounds hold a non-empty tile
+    live: Bool[Array, "query_blocks key_blocks"]  # whether a tile holds a visible pair
+    order: Int[Array, "most_rounds width"]  # the live tiles' flat indices, then ones past the end; a row is a round
 
     @property
-    def blocks(self) -> tuple[int, int]:
-        """Of keys and of queries."""
-        return len(self.first), self.order.size // len(self.first)
+    def rounds(self) -> Array:
+        return -(-self.live.sum() // self.order.shape[1])
+
+    def round(self, index: Array) -> tuple[Array, Array]:
+        """Its tiles' blocks of queries and of keys."""
+        return jnp.divmod(self.order[index], len(self.first))
 
 
-def plan_tiles(first: Array, end: Array, queries: int, query_block: int, key_block: int, width: int = 1) -> Tiles:
-    """A round has a tile for each block of queries, or about `width` tiles if that is more."""
-    first, end = first.reshape(-1, key_block), end.reshape(-1, key_block)
-    starts = jnp.arange(0, queries, query_block)[:, None]
+def plan_tiles(first: Array, end: Array, queries: int, tiling: Tiling) -> Tiles:
+    first, end = first.reshape(-1, tiling.keys), end.reshape(-1, tiling.keys)
+    starts = jnp.arange(0, queries, tiling.queries)[:, None]
     earliest = jnp.where(first < end, first, queries).min(axis=1)
-    live = (earliest < starts + query_block) & (end.max(axis=1) > starts)
-    width = len(starts) * math.gcd(len(first), 1 << max(width // len(starts), 1).bit_length() - 1)
-    return Tiles(first, end, jnp.argsort(~live.ravel()).reshape(-1, width), -(-live.sum() // width))
+    live = (earliest < starts + tiling.queries) & (end.max(axis=1) > starts)
+    width = min(tiling.width, live.size)
+    order = jnp.flatnonzero(live, size=-(-live.size // width) * width, fill_value=live.size)
+    return Tiles(first, end, live, order.reshape(-1, width))
 
 
 def _to_blocks(x: Array, blocks: int, kv_heads: int) -> Array:
@@ -67,18 +75,22 @@ def _scores(q: Array, k: Array, tiles: Tiles, rows: Array, columns: Array, block
 
 def attend(q: Heads, fetch: Fetch, tiles: Tiles, kv_heads: int, dtype: str) -> tuple[Heads, Array]:
     """Softmax attention for queries that are already scaled. Also returns the log-normalisers, in blocks."""
-    key_blocks, blocks = tiles.blocks
+    blocks = len(tiles.live)
     queries = _to_blocks(q, blocks, kv_heads)
 
     def add_round(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = state
-        rows, columns = jnp.divmod(tiles.order[index], key_blocks)
+        rows, columns = tiles.round(index)
         k, v = fetch(columns)
         scores = _scores(queries[rows], k, tiles, rows, columns, len(q) // blocks, dtype)
         new_peak = peak.at[rows].max(scores.max(axis=-1, keepdims=True))
         p, decay = jnp.exp(scores - new_peak[rows]), jnp.exp(peak - new_peak)
-        total = (total * decay).at[rows].add(p.sum(axis=-1, keepdims=True))
-        return new_peak, total, (out * decay).at[rows].add(einsum("nhqk,nhkd->nhqd", p, v, dtype))
+
+        def added(sums: Array, parts: Array) -> Array:
+            decayed = sums * decay if blocks <= len(rows) else sums.at[rows].set(sums[rows] * decay[rows])
+            return decayed.at[rows].add(parts)
+
+        return new_peak, added(total, p.sum(axis=-1, keepdims=True)), added(out, einsum("nhqk,nhkd->nhqd", p, v, dtype))
 
     zeros = jnp.zeros(queries.shape, jnp.float32)
     peak, total, out = jax.lax.fori_loop(0, tiles.rounds, add_round, (zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros))
@@ -100,13 +112,13 @@ def _forward(q: Heads, k: Heads, v: Heads, tiles: Tiles, dtype: str) -> tuple[He
 
 def _backward(dtype: str, saved: tuple, d_out: Heads) -> tuple[Heads, Heads, Heads, None]:
     q, keys, values, tiles, out, normaliser = saved
-    (key_blocks, blocks), kv_heads = tiles.blocks, keys.shape[1]
+    blocks, kv_heads = len(tiles.live), keys.shape[1]
     expected = (out * d_out).sum(axis=-1, keepdims=True)
     queries, d_out, expected = (_to_blocks(x, blocks, kv_heads) for x in (q, d_out, expected))
 
     def add_round(index: Array, gradients: tuple[Array, ...]) -> tuple[Array, ...]:
         dq, dk, dv = gradients
-        rows, columns = jnp.divmod(tiles.order[index], key_blocks)
+        rows, columns = tiles.round(index)
         query, k, d_tile = queries[rows], keys[columns], d_out[rows]
         p = jnp.exp(_scores(query, k, tiles, rows, columns, len(q) // blocks, dtype) - normaliser[rows])
         d_scores = p * (einsum("nhqd,nhkd->nhqk", d_tile, values[columns], dtype) - expected[rows])
@@ -130,9 +142,21 @@ def _block(length: int) -> int:
     return min(length, 64 if length <= 2048 else 128 if length <= 4096 else 256)
 
 
-def _row_plan(end: Int[Array, "tokens"]) -> Tiles:
+def cache_sized(queries: int, keys: int) -> Tiling:
+    """For a CPU: rounds whose scores stay in its cache."""
+    return Tiling(queries, keys, min(max(2**17 // (queries * keys), 2), max(16, 32 // queries)))
+
+
+def _row_plan(end: Int[Array, "tokens"], cpu: bool) -> Tiles:
     block = _block(len(end))
-    return plan_tiles(jnp.arange(len(end)), end, len(end), block, block)
+    tiling = cache_sized(block, block) if cpu else Tiling(block, block, len(end) // block)
+    return plan_tiles(jnp.arange(len(end)), end, len(end), tiling)
+
+
+def dense_mask(end: Int[Array, "tokens"]) -> Bool[Array, "queries keys"]:
+    """For the kernels that take one. A padding node sees itself."""
+    query, key = jnp.arange(len(end))[:, None], jnp.arange(len(end))
+    return (key == query) | ((key < query) & (query < end))
 
 
 def _by_row(function: Callable[..., Any], mesh: AnyMesh | None, inputs: Any, outputs: PartitionSpec) -> Any:
@@ -157,7 +181,7 @@ def forest_attention(
     A mesh of TPUs gets the splash kernel, which `interpret` runs on any device. One of GPUs gets cuDNN's if it suits.
     """
     length = end.shape[1]
-    plan: Callable[..., Any] = _row_plan
+    plan: Callable[..., Any] = partial(_row_plan, cpu=is_cpu(mesh))
     kernel: Callable[..., Any] = _self_attention
     multiple = _block(length)
     if is_tpu(mesh) or interpret:
@@ -165,7 +189,7 @@ def forest_attention(
 
         plan, kernel, multiple = partial(splash.plan, interpret=interpret), splash.attend, splash.MULTIPLE
     elif cudnn.suits(mesh, length, head_dim, dtype):
-        plan, kernel, multiple = cudnn.plan, cudnn.attend, cudnn.MULTIPLE
+        plan, kernel, multiple = dense_mask, cudnn.attend, cudnn.MULTIPLE
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, -length % multiple)] + [(0, 0)] * (x.ndim - 2))

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
-from jaxtyping import Bool, Int
 
 from agentrl_models.sharding import AnyMesh
 
@@ -16,12 +15,6 @@ def suits(mesh: AnyMesh | None, length: int, head_dim: int, dtype: str) -> bool:
     device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else None
     ampere = device is not None and device.device_kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
     return ampere and dtype == "bfloat16" and length <= _LONGEST and head_dim % 8 == 0 and head_dim <= 128
-
-
-def plan(end: Int[Array, "tokens"]) -> Bool[Array, "tokens tokens"]:
-    """A padding node sees itself."""
-    query, key = jnp.arange(len(end))[:, None], jnp.arange(len(end))
-    return (key == query) | ((key < query) & (query < end))
 
 
 def attend(q: Array, k: Array, v: Array, mask: Array, dtype: str) -> Array:

@@ -53,7 +53,6 @@ def quiz(tmp_path):
         {
             "question": f"door {n}",
             "answer": "oak",
-            "golden_answers": ["oak"],
             "question_decomposition": hops,
             "evidence": evidence,
         }

@@ -18,7 +18,7 @@ from agentrl_jax.algorithms.settings import AlgorithmSettings
 from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.packing import pack, row_length
 from agentrl_jax.learner.passes import Passes
-from agentrl_jax.learner.settings import OptimizerSettings
+from agentrl_jax.learner.settings import LearnerSettings, OptimizerSettings
 from agentrl_jax.terms import Terms
 from agentrl_jax.testing import seeded, strategies
 from tests import tiny
@@ -99,7 +99,7 @@ def assert_equals_row_by_row(passes, terms, **settings):
 @given(strategies.seeds, st.sampled_from([16, 40, 64, 128]))
 def test_any_forest_under_any_split_gives_the_row_by_row_gradient(seed, row_tokens):
     shared = passes(128, **FULL)
-    shared.row_tokens = row_tokens  # one object, so that the splits share their compiled programs
+    shared.sizes["row_tokens"] = row_tokens  # one object, so that the splits share their compiled programs
     assert_equals_row_by_row(shared, random_terms(seed), **FULL)
 
 
@@ -153,6 +153,13 @@ def test_a_row_closes_when_its_terms_are_full_and_a_long_turn_gets_a_long_row():
     batches = list(pack(turns, np.ones((41, 10), bool), row_tokens=64, rows=1))
     assert [rows.tokens.shape[1] for rows in batches] == [64, 64, 64, 64, 256]
     assert sum(rows.mask.sum() for rows in batches) == 410
+
+
+def test_by_default_a_long_prompt_is_computed_once_for_its_group():
+    turns = [tiny.turn([1] * 3000, [index] * 300) for index in range(8)]
+    sizes = [LearnerSettings(row_tokens=x).rows(context) for x, context in ((None, 8192), (None, 4096), (2048, 8192))]
+    batches = [list(pack(turns, np.ones((8, 300), bool), rows=1, **each)) for each in sizes]
+    assert [[rows.tokens.shape[1] for rows in each] for each in batches] == [[6144], [4096] * 3, [3584] * 8]
 
 
 def test_there_are_few_row_lengths():

@@ -3,7 +3,9 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-from agentrl_models.attention import forest_attention, plan_tiles
+import pytest
+from agentrl_models import attention
+from agentrl_models.attention import Tiling, forest_attention, plan_tiles
 from agentrl_models.forest import merge
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +25,9 @@ def test_each_distinct_prefix_is_one_node_that_sees_exactly_its_ancestors(sequen
             assert [j for j in range(node + 1) if node < forest.end[j]] == path[: depth + 1].tolist()
 
 
-def test_blockwise_attention_and_its_gradient_equal_dense_attention():
+@pytest.mark.parametrize("width", [2, 7])  # rounds with fewer tiles than there are blocks of queries, and with more
+def test_blockwise_attention_and_its_gradient_equal_dense_attention(monkeypatch, width):
+    monkeypatch.setattr(attention, "cache_sized", lambda queries, keys: Tiling(queries, keys, width))
     rng, length = np.random.default_rng(0), 300
     trees = merge([np.r_[np.full(70, root), rng.integers(0, 2, 30)] for root in (0, 1) for _ in range(5)])
     end = np.stack([np.minimum(trees.end[:length], length), np.full(length, length)])
@@ -37,15 +41,17 @@ def test_blockwise_attention_and_its_gradient_equal_dense_attention():
         out, pull_back = jax.vjp(jax.jit(attention), q, k, v)
         return out, *pull_back(cotangent)
 
-    ours = with_gradients(forest_attention(jnp.array(end), "float32"))
+    ours = with_gradients(forest_attention(jnp.array(end), 8, "float32"))
     for actual, expected in zip(ours, with_gradients(dense), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def test_empty_tiles_are_skipped():
     nodes = jnp.arange(1024)
-    assert plan_tiles(nodes, (nodes // 64 + 1) * 64, 1024, 64, 64).rounds == 1  # of 16, for 16 separate rows
-    assert plan_tiles(nodes, jnp.full(1024, 1024), 1024, 64, 64).rounds == 9  # for one causal row
+    assert (
+        plan_tiles(nodes, (nodes // 64 + 1) * 64, 1024, Tiling(64, 64, 16)).rounds == 1
+    )  # of 16, for 16 separate rows
+    assert plan_tiles(nodes, jnp.full(1024, 1024), 1024, Tiling(64, 64, 16)).rounds == 9  # for one causal row
 
 
 def test_no_float_array_is_as_large_as_the_length_squared():
