@@ -1,6 +1,6 @@
 """What a paper-sized iteration costs outside the devices: `python -m benchmarks.host [GROUPS ...]`.
 
-It needs SmolLM2's tokenizer. The sampler's device programs are replaced by stand-ins that take no time.
+It needs SmolLM2's tokenizer. The sampler runs as on an accelerator, over a stand-in for one.
 """
 
 import json
@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from agentrl_jax.sampler.runner import InlineSampler
 from benchmarks.measuring import Stopwatch, row, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASS_SECONDS = 0.004  # of the stand-in; a slower device would hide more of the host's work
 WORDS = "you see a the on in go to take put open shelf desk apple lamp bed chair door room from and with".split()  # noqa: SIM905
 
 
@@ -48,30 +50,52 @@ class Rooms:
         return seen, float(done and random.random() < 0.5), done, False, {"state": random.randrange(60)}
 
 
-def play(config: Config, model: Path, watch: Stopwatch) -> list[Episode]:
-    """As on an accelerator. Replies are random words that end after about 130 tokens."""
-    codec, rng = Codec(model), np.random.default_rng(0)
-    ids = np.concatenate([codec.encode(f" {word}") for word in WORDS])
+class Device:
+    """Stands in for an accelerator, which works through its queue while the host goes on. It draws random words."""
 
-    def draw(head: Any, hidden: Any, slots: Any, *others: Any, **options: Any) -> tuple[np.ndarray, ...]:
-        ends, values = rng.random(len(slots)) < 1 / 133, rng.random((2, len(slots)), np.float32)
-        return np.where(ends, codec.end_of_turn, rng.choice(ids, len(slots))), -values[0], values[1]
+    def __init__(self, codec: Codec, pass_seconds: float) -> None:
+        rng, words = np.random.default_rng(0), [codec.encode(f" {word}")[0] for word in WORDS]
+        self._tokens = np.where(rng.random(2**20) < 1 / 133, codec.end_of_turn, rng.choice(words, 2**20))
+        self._values, self._pass_seconds = rng.random(2**20, np.float32), pass_seconds
+        self.busy = self._free_at = 0.0
 
+    def forward(self, weights: Any, memory: Any, *others: Any) -> Any:
+        self._free_at, self.busy = (
+            max(self._free_at, time.perf_counter()) + self._pass_seconds,
+            self.busy + self._pass_seconds,
+        )
+        return memory
+
+    def draw(self, head: Any, hidden: Any, slots: Any, *others: Any, **options: Any) -> tuple:
+        ready_at, start = self._free_at, random.randrange(2**20 - len(slots))
+        tokens, values = (x[start : start + len(slots)] for x in (self._tokens, self._values))
+
+        class Later:
+            def __array__(self, *how: Any, **more: Any) -> np.ndarray:
+                time.sleep(max(ready_at - time.perf_counter(), 0))
+                return tokens
+
+        return Later(), -values, values
+
+
+def play(config: Config, model: Path, pass_seconds: float) -> tuple[list[Episode], float]:
+    """The episodes, and the seconds for which the device had nothing to do."""
+    device = Device(Codec(model), pass_seconds)
+    stand_ins = {
+        "draw": device.draw,
+        "forward_program": lambda *_: device.forward,
+        "nth_pass": lambda stride, *_: (stride.work, None),
+        "abstract_memory": lambda *_: compute.Memory((), None),
+    }
     with (
-        patch.multiple(
-            compute,
-            draw=draw,
-            forward_program=lambda *_: lambda weights, memory, *others: memory,
-            abstract_memory=lambda *_: compute.Memory((), None),
-        ),
+        patch.multiple(compute, **stand_ins),
         patch.object(engine, "is_cpu", return_value=False),
         closing(InlineSampler(playing.setup(config, model))) as sampler,
     ):
         sampler.set_weights({"embed": np.zeros((1, 1))}, 0)
         jobs = tasks.training_jobs(0, 1, [None] * config.rollout.tasks, [8] * config.rollout.tasks)
-        sampler.play(jobs[:128], 1.0)  # to compile what lays out a stride
-        with watch("sampling"):
-            return sampler.play(jobs, 1.0).episodes
+        start, episodes = time.perf_counter(), sampler.play(jobs, 1.0).episodes
+        return episodes, time.perf_counter() - start - device.busy
 
 
 def iteration(groups: int, folder: RunFolder) -> None:
@@ -79,7 +103,8 @@ def iteration(groups: int, folder: RunFolder) -> None:
     keys = f"model.name={MODEL}", f"env.name={__file__}:Rooms", r"prompt.parser=re:(\w+)$", f"rollout.tasks={groups}"
     config, model, watch = read_config("gigpo-protocol", keys), locate(MODEL, weights=False), Stopwatch()
     folder.begin(config, read_metadata(model))
-    episodes, recipe = play(config, model, watch), build_method(config.algorithm, max_length=512).recipe
+    recipe, whole = build_method(config.algorithm, max_length=512).recipe, play(config, model, 0)[1]
+    episodes, watch.seconds["sampling"] = play(config, model, PASS_SECONDS)
     for _ in range(2):  # the first compiles
         with watch("credit"):
             terms = assign_credit(recipe, Batch(iteration=1, state={}, trainer=None, rng=None), episodes)
@@ -93,7 +118,12 @@ def iteration(groups: int, folder: RunFolder) -> None:
         folder.record({"iteration": 1, "train/success": 0.5, **health(episodes, 1, 1)}, terms.credited(episodes))
     tokens = sum(len(turn.prompt) + len(turn.reply) for turn in terms.turns)
     parts = ", ".join(f"{name} {x:.1f}" for name, x in watch.seconds.items())
-    row(f"{len(terms):,} turns, {tokens / 1e6:.1f}M tokens", f"{sum(watch.seconds.values()):.1f} s", parts)
+    row(
+        f"{len(terms):,} turns, {tokens / 1e6:.1f}M tokens",
+        f"{sum(watch.seconds.values()):.1f} s",
+        parts,
+        f"sampling, with what a device hides: {whole:.1f}",
+    )
 
 
 def report(folder: RunFolder) -> None:

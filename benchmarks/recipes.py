@@ -16,7 +16,8 @@ from benchmarks import random_model
 from benchmarks.measuring import row
 
 SIZES = 4, 40  # groups of 8
-SMALL = {"vocab_size": 512, "hidden_size": 72, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 8}
+SMALL = {"vocab_size": 512, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+SMALL |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 SHARED = "rollout.max_new_tokens=16 rollout.max_context=512 rollout.max_turns=4 eval.every=0 checkpoint.every=0 "
 SHARED += "model.dtype=float32 sampler.placement=inline"
 TURNS = f"env.name={__file__}:Walk prompt.parser=re:^w\\d+.(.+)"
