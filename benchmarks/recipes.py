@@ -53,6 +53,9 @@ def words(count: int, seed: object = None) -> str:
 class Walk:
     """Four turns of 32 tokens, through states that a group often shares."""
 
+    def num_tasks(self, split: str) -> int:
+        return 1000
+
     def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict]:
         self.seed, self.taken = seed, []
         return self.look()

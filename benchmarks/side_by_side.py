@@ -77,7 +77,10 @@ def measured_rate() -> float:
     from agentrl_models.numerics import einsum
 
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product = jax.numpy.ones((size, size), "bfloat16"), jax.jit(lambda x: einsum("ij,jk->ik", x, x, "bfloat16"))
+    x, product = (
+        jax.random.normal(jax.random.key(0), (size, size), "bfloat16"),
+        jax.jit(lambda x: einsum("ij,jk->ik", x, x, "bfloat16")),
+    )
 
     def seconds() -> float:
         start = time.perf_counter()
@@ -105,7 +108,7 @@ def main(
     tunix: Annotated[str, typer.Option(help="A Python that has google-tunix.")] = "",
     iterations: Annotated[int, typer.Option(min=2, help="For each peer; ours gets two more. The first is apart.")] = 3,
     peers: Annotated[str, typer.Option(help="The settings to time.")] = ",".join(SETTINGS),
-    micro_batch: Annotated[int, typer.Option(help="Rows that a peer trains on at once.")] = 4,
+    micro_batch: Annotated[int, typer.Option(help="Rows that a peer trains on at once.")] = 8,
     key: Annotated[list[str] | None, typer.Option(help="key=value for our runs.")] = None,
 ) -> None:
     pythons, rate = {"trl": trl, "tunix": tunix}, product_rate()
