@@ -108,7 +108,7 @@ def main(
     tunix: Annotated[str, typer.Option(help="A Python that has google-tunix.")] = "",
     iterations: Annotated[int, typer.Option(min=2, help="For each peer; ours gets two more. The first is apart.")] = 3,
     peers: Annotated[str, typer.Option(help="The settings to time.")] = ",".join(SETTINGS),
-    micro_batch: Annotated[int, typer.Option(help="Rows that a peer trains on at once.")] = 8,
+    peer_tokens: Annotated[int, typer.Option(help="Most tokens that a peer trains on at once.")] = 2048,
     key: Annotated[list[str] | None, typer.Option(help="key=value for our runs.")] = None,
 ) -> None:
     pythons, rate = {"trl": trl, "tunix": tunix}, product_rate()
@@ -130,15 +130,17 @@ def main(
                 times = result.steady(), result.steady("time/rollout"), result.lines[0]["time/iteration"]
                 row(name, trainer, *(f"{x:.1f} s" for x in times), f"{result.gigabytes:.1f} GB", last)
 
+            work = workloads.workload(name)
+            rows = min(max(1 << (peer_tokens // (work.prompt + work.completion)).bit_length() >> 1, 2), work.rows)
             own = ours(folder, name, iterations + 2, key or [])
-            shares = [x / rate for x in useful_rates(architecture, workloads.workload(name), own)]
+            shares = [x / rate for x in useful_rates(architecture, work, own)]
             compiling = f"; compiling {sum(line['time/compile'] for line in own.lines):.0f} s"
             show("agentrl-jax", own, "prefill {:.0%}, decode {:.0%}, update {:.0%}".format(*shares) + compiling)
             for trainer, (script, settings) in SETTINGS.items():
                 if pythons[script] and trainer in peers.split(","):
                     try:
                         theirs = peer(
-                            pythons[script], script, folder, name, iterations, settings | {"micro_batch": micro_batch}
+                            pythons[script], script, folder, name, iterations, settings | {"micro_batch": rows}
                         )
                         show(trainer, theirs, f"{theirs.steady() / own.steady():.1f}x")
                     except subprocess.CalledProcessError as error:

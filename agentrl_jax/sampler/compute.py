@@ -47,7 +47,7 @@ def tiling(work: Work, cpu: bool) -> Tiling:
         return Tiling(min(max(count // 8, 4), 64), KEY_BLOCK, max(len(work.keys) // 2048, 16))
     if count >= 256 and pairs > 2048 * count:  # a long prompt
         return cache_sized(256, 256)
-    return cache_sized(1 if pairs < 2 * keys else min(max(count // 8, 4), 64), KEY_BLOCK)
+    return cache_sized(1 if pairs < 1.25 * keys else min(max(count // 8, 4), 64), KEY_BLOCK)
 
 
 @cache
