@@ -128,7 +128,7 @@ def main(
 
             def show(trainer: str, result: Result, last: str, name: str = name) -> None:
                 times = result.steady(), result.steady("time/rollout"), result.lines[0]["time/iteration"]
-                row(name, trainer, *(f"{x:.1f} s" for x in times), f"{result.gigabytes:.1f} GB", last)
+                row(name, trainer, *(f"{x:.3g} s" for x in times), f"{result.gigabytes:.1f} GB", last)
 
             work = workloads.workload(name)
             rows = min(max(1 << (peer_tokens // (work.prompt + work.completion)).bit_length() >> 1, 2), work.rows)

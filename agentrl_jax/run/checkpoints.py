@@ -46,8 +46,11 @@ def save(folder: RunFolder, iteration: int, state: TrainState, recipe_state: Sta
     }
     # Orbax stores neither empty trees nor empty arrays, so those are described in the metadata.
     items["recipe"] = {"iteration": np.asarray(iteration)} | {key: x for key, x in leaves.items() if x.size}
+    options = ocp.options.ArrayOptions()
+    options.saving.use_compression = False  # float32 weights hardly shrink
     try:
-        ocp.save_checkpointables(path, items, custom_metadata=metadata)
+        with ocp.Context(array_options=options):
+            ocp.save_checkpointables(path, items, custom_metadata=metadata)
     except Exception as error:
         if jax.process_index() == 0:
             folder.prune(keep=0)  # on a full disk, half a checkpoint is in the way

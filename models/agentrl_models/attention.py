@@ -14,7 +14,6 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Bool, Float, Int
 
-from agentrl_models import cudnn
 from agentrl_models.numerics import einsum, kept
 from agentrl_models.sharding import AnyMesh, is_cpu, is_tpu, spec
 
@@ -153,12 +152,6 @@ def _row_plan(end: Int[Array, "tokens"], cpu: bool) -> Tiles:
     return plan_tiles(jnp.arange(len(end)), end, len(end), tiling)
 
 
-def dense_mask(end: Int[Array, "tokens"]) -> Bool[Array, "queries keys"]:
-    """For the kernels that take one. A padding node sees itself."""
-    query, key = jnp.arange(len(end))[:, None], jnp.arange(len(end))
-    return (key == query) | ((key < query) & (query < end))
-
-
 def _by_row(function: Callable[..., Any], mesh: AnyMesh | None, inputs: Any, outputs: PartitionSpec) -> Any:
     """Over the leading axis of every argument. Each device works on its own rows and heads."""
 
@@ -174,11 +167,11 @@ def _by_row(function: Callable[..., Any], mesh: AnyMesh | None, inputs: Any, out
 
 
 def forest_attention(
-    end: Int[Array, "rows tokens"], head_dim: int, dtype: str, mesh: AnyMesh | None = None, *, interpret: bool = False
+    end: Int[Array, "rows tokens"], dtype: str, mesh: AnyMesh | None = None, *, interpret: bool = False
 ) -> Callable[[Array, Array, Array], Array]:
     """Differentiable attention over rows in which query i sees key j when `j <= i < end[j]`.
 
-    A mesh of TPUs gets the splash kernel, which `interpret` runs on any device. One of GPUs gets cuDNN's if it suits.
+    A mesh of TPUs gets the splash kernel, which `interpret` runs on any device.
     """
     length = end.shape[1]
     plan: Callable[..., Any] = partial(_row_plan, cpu=is_cpu(mesh))
@@ -188,8 +181,6 @@ def forest_attention(
         from agentrl_models import splash  # importing Pallas takes a while
 
         plan, kernel, multiple = partial(splash.plan, interpret=interpret), splash.attend, splash.MULTIPLE
-    elif cudnn.suits(mesh, length, head_dim, dtype):
-        plan, kernel, multiple = dense_mask, cudnn.attend, cudnn.MULTIPLE
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, -length % multiple)] + [(0, 0)] * (x.ndim - 2))

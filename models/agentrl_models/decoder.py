@@ -64,7 +64,7 @@ class Decoder(nnx.Module):
         self, tokens: Int[Array, "rows nodes"], depth: Int[Array, "rows nodes"], end: Int[Array, "rows nodes"]
     ) -> Float[Array, "rows nodes hidden"]:
         """Final hidden states of rows of prefix trees (see `agentrl_models.forest`)."""
-        attention = forest_attention(end, self.architecture.head_dim, self.dtype, self.mesh)
+        attention = forest_attention(end, self.dtype, self.mesh)
         return self.transform(tokens, depth, lambda q, k, v, layer, cache: (attention(q, k, v), cache), None)[0]
 
     def transform(

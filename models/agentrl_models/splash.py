@@ -8,19 +8,21 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention
 from jaxtyping import Int
 
-from agentrl_models.attention import Heads, dense_mask
+from agentrl_models.attention import Heads
 from agentrl_models.numerics import KEPT
 
 MULTIPLE = 128  # of a row's length
 
 
 def plan(end: Int[Array, "tokens"], *, interpret: bool = False) -> Any:
-    """The kernel for a row, as a pytree. All heads share its mask."""
+    """The kernel for a row, as a pytree. All heads share its mask, and a padding node sees itself."""
+    query, key = jnp.arange(len(end))[:, None], jnp.arange(len(end))
+    mask = (key == query) | ((key < query) & (query < end))
     size = math.gcd(len(end), 512)
     names = "block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"
     blocks = splash_attention.BlockSizes(**dict.fromkeys(names, size))  # type: ignore[arg-type]
     options = {"block_sizes": blocks, "residual_checkpoint_name": KEPT, "interpret": interpret}
-    return splash_attention.make_splash_mha_single_device(dense_mask(end)[None], **options)
+    return splash_attention.make_splash_mha_single_device(mask[None], **options)
 
 
 def attend(q: Heads, k: Heads, v: Heads, kernel: Any, dtype: str) -> Heads:

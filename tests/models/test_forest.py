@@ -41,7 +41,7 @@ def test_blockwise_attention_and_its_gradient_equal_dense_attention(monkeypatch,
         out, pull_back = jax.vjp(jax.jit(attention), q, k, v)
         return out, *pull_back(cotangent)
 
-    ours = with_gradients(forest_attention(jnp.array(end), 8, "float32"))
+    ours = with_gradients(forest_attention(jnp.array(end), "float32"))
     for actual, expected in zip(ours, with_gradients(dense), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
 
@@ -57,9 +57,7 @@ def test_empty_tiles_are_skipped():
 def test_no_float_array_is_as_large_as_the_length_squared():
     length = 16384
     x = jax.ShapeDtypeStruct((1, length, 1, 8), jnp.float32)
-    gradient = jax.grad(
-        lambda q, k, v, end: forest_attention(end, q.shape[-1], "float32")(q, k, v).sum(), argnums=(0, 1, 2)
-    )
+    gradient = jax.grad(lambda q, k, v, end: forest_attention(end, "float32")(q, k, v).sum(), argnums=(0, 1, 2))
     program = jax.jit(gradient).lower(x, x, x, jax.ShapeDtypeStruct((1, length), jnp.int32)).as_text()
     sizes = [np.prod([int(n) for n in shape.split("x")]) for shape in re.findall(r"tensor<([\dx]+)xf32>", program)]
     assert max(sizes) <= length * 256

@@ -80,7 +80,7 @@ def test_splash_equals_dense_attention_with_its_gradients(shape):
 
     def splash(q, k, v, end):
         mesh = shape and make_mesh(jax.devices()[:4], **shape)
-        return forest_attention(end, q.shape[-1], "float32", mesh, interpret=True)(q, k, v)
+        return forest_attention(end, "float32", mesh, interpret=True)(q, k, v)
 
     def results(attention, *more):
         out, pull_back = jax.vjp(lambda *x: attention(*x, *more) * weight, q, k, v)
