@@ -1,5 +1,6 @@
 import gzip
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -99,3 +100,12 @@ def test_a_group_shares_its_task_and_seed_and_evaluation_shares_neither():
     ]
     assert [job.task for job in held_out] == [0, 25, 50, 75]
     assert min(job.seed for job in held_out) > max(job.seed for job in jobs)
+
+
+def test_stored_episodes_keep_odd_text_and_every_bit_of_their_numbers(tmp_path):
+    logp = np.float32([-1e-30, -0.1, -16.777217, 0])
+    turn = tiny.turn([1], range(4), logp=logp, entropy=logp[::-1], text="\ud800 \u2028 \x00", reward=0.1)
+    write_episodes(tmp_path / "e", [replace(tiny.episode([turn]), details={"limit": float("inf"), "id": 2**70})])
+    (episode,) = read_episodes(tmp_path / "e")
+    np.testing.assert_equal(vars(episode.turns[0]), vars(turn))
+    assert episode.details == {"limit": float("inf"), "id": 2**70}

@@ -110,6 +110,12 @@ def test_each_token_is_drawn_for_its_share_of_the_unit_interval():
     np.testing.assert_allclose(np.bincount(tokens, minlength=384), count * p / p.sum(), atol=1.5)
 
 
+def test_a_long_prompt_s_larger_tiles_give_the_same_log_probs(start):
+    sampler = start(args={"turns": 1, "text": "door " * 2500}, sampler={"batch_tokens": 256}, max_context=4096)
+    rollouts = sampler.play(JOBS[:1], 1.0)
+    assert len(turns_of(rollouts)[0].prompt) > 2500 and largest_gap(rollouts) < 1e-4
+
+
 def test_the_cache_does_not_outlive_the_weights(start):
     sampler = start()
     sampler.play(JOBS, 1.0)
@@ -229,11 +235,13 @@ def test_a_branch_can_be_held_to_an_action_and_keeps_the_policy_s_log_probs(star
 
 
 @pytest.mark.parametrize("shape", [{"devices": 2}, {"devices": 8, "fsdp": 2, "tensor": 2}], ids=str)
-def test_several_engines_and_a_mesh_play_the_episodes_of_one_device(start, shape):
-    alone, spread = start().play(JOBS, 1.0), (sampler := start(sampler=shape)).play(JOBS, 1.0)
+def test_several_engines_and_a_mesh_play_the_episodes_of_one_device(start, monkeypatch, shape):
+    alone = start().play(JOBS, 1.0)
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)  # as accelerators would, in strides
+    spread = (sampler := start(sampler=shape)).play(JOBS, 1.0)
     assert [turn.reply.tolist() for turn in turns_of(spread)] == [turn.reply.tolist() for turn in turns_of(alone)]
     assert largest_gap(spread) < 1e-4
-    assert [engine.counts["decode_tokens"] > 0 for engine in sampler._engines] == [True, True]
+    assert [each.counts["decode_tokens"] > 0 for each in sampler._engines] == [True, True]
     kv, gate = sampler._engines[1]._memory.kv[0], sampler._engines[1]._weights["gate"]
     shares = [x.size // x.addressable_shards[0].data.size for x in (kv, gate)]
     assert shares == [shape.get("tensor", 1), shape["devices"] // 2]
