@@ -27,7 +27,8 @@ def _layer_size(a: Architecture) -> int:
 def learner(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
     dtype, tensor = config.model.dtype, mesh.shape["tensor"]
     narrow, trained = jnp.dtype(dtype).itemsize, abstract_trained(a, mesh)
-    tokens = row_length(max(config.learner.rows(context := config.rollout.context(a))["row_tokens"], context))
+    context = config.rollout.context(a)
+    tokens = row_length(max(config.learner.rows(context)["row_tokens"], context))
     attention = 2 * (a.heads + a.kv_heads) * a.head_dim // tensor
     kept = 4 * a.hidden + narrow * (a.hidden + attention + 2 * a.mlp // tensor) * (not config.model.remat)
     full = not a.lora

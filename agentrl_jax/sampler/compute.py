@@ -42,12 +42,14 @@ def abstract_memory(architecture: Architecture, slots: int, dtype: str, mesh: An
 
 def tiling(work: Work, cpu: bool) -> Tiling:
     """One of a few, since each is compiled. A tile's queries read its keys once, but each scores them all."""
-    count, keys, pairs = len(work.tokens), np.count_nonzero(work.end), int((work.end - work.first).sum())
+    count = len(work.tokens)
+    queries = min(max(count // 8, 4), 64)
     if not cpu:
-        return Tiling(min(max(count // 8, 4), 64), KEY_BLOCK, max(len(work.keys) // 2048, 16))
+        return Tiling(queries, KEY_BLOCK, max(len(work.keys) // 2048, 16))
+    keys, pairs = np.count_nonzero(work.end), int((work.end - work.first).sum())
     if count >= 256 and pairs > 2048 * count:  # a long prompt
         return cache_sized(256, 256)
-    return cache_sized(1 if pairs < 1.25 * keys else min(max(count // 8, 4), 64), KEY_BLOCK)
+    return cache_sized(1 if pairs < 1.25 * keys else queries, KEY_BLOCK)
 
 
 @cache
