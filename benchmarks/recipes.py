@@ -25,7 +25,7 @@ MENUS = f"env.name={__file__}:Walk rollout.reply=constrained"
 ANSWERS = f"env.name=questions env.args.file={{file}} env.args.check={__file__}:coin"
 SEARCHES = f"env.name=search-qa env.args.file={{file}} env.args.retriever={__file__}:passages "
 SEARCHES += f"prompt.parser={__file__}:call"
-# The environment, and options that turn every extra pass on from the first iteration. By default, TURNS and none.
+# The environment, and options that turn the extra passes on early. By default, TURNS and none.
 NEEDS = {
     "factor": (TURNS, "warmup=0"),
     "grsd": (TURNS, f"reflection_tokens=16 judge={__file__}:judge"),
