@@ -142,3 +142,4 @@ class Loss(NamedTuple):
     per_term: Callable[[Scored], Array]
     weights: Callable[[Terms], np.ndarray]
     clips: bool = False  # count the terms that have weight and yet no gradient
+    tokenwise: bool = False  # each term's value depends on that term alone, which spares a pass of the output layer

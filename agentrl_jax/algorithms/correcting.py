@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from pydantic import PositiveInt
 
 from agentrl_jax.algorithms.pairs import Pair, paired
-from agentrl_jax.algorithms.parts import UserFunction, by_group, continuations_of, mean_over
+from agentrl_jax.algorithms.parts import UserFunction, by_group, continuations_of, distillation, mean_over
 from agentrl_jax.algorithms.reasoning import Reasoning, Split, checked_split, one_reply, step_ends, step_ids
 from agentrl_jax.algorithms.recipe import Batch, Recipe, takes
 from agentrl_jax.algorithms.signals import FREE_TEXT, GROUPS, RESTORING
@@ -22,7 +22,6 @@ from agentrl_jax.errors import RunError
 from agentrl_jax.kernels import credit, losses
 from agentrl_jax.kernels.types import NonNegative, Positive
 from agentrl_jax.requests import Branch
-from agentrl_jax.terms import Loss
 
 CRITIQUE = "Feedback on an earlier attempt at this:\n{}"
 
@@ -137,7 +136,7 @@ def critique(*, critic: str, sampled: bool = False, split: Split = "paragraph") 
             batch.terms = batch.terms.with_teacher(teacher, trainer.output_layer(trainer.facts.model))
         return gap
 
-    distill = Loss("distill", lambda x: x.teacher_kl, lambda terms: mean_over(terms.signals["taught"]))
+    distill = distillation(lambda terms: mean_over(terms.signals["taught"]))
     return (
         Recipe(token_credit=token_credit)
         if sampled

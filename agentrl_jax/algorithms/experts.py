@@ -12,14 +12,14 @@ from pydantic import PositiveInt
 
 from agentrl_jax.algorithms import value
 from agentrl_jax.algorithms.pairs import Pair, dpo, paired
-from agentrl_jax.algorithms.parts import UserFunction, continuations_of, expert_reply, only_turn, rescored
+from agentrl_jax.algorithms.parts import UserFunction, continuations_of, expert_reply, likelihood, only_turn, rescored
 from agentrl_jax.algorithms.recipe import Batch, Recipe, takes
 from agentrl_jax.algorithms.signals import EXPERT, GROUPS, RESTORING
 from agentrl_jax.episodes import Episode
 from agentrl_jax.kernels import advantages
 from agentrl_jax.kernels.types import Count, Positive
 from agentrl_jax.requests import Branch
-from agentrl_jax.terms import Loss, Terms
+from agentrl_jax.terms import Terms
 
 
 @takes(advantages.cso_select)
@@ -156,7 +156,7 @@ def habc(
         plan=plan,
         token_credit=token_credit,
         loss=None,
-        extra_losses=[Loss("imitation", lambda x: -x.logp, lambda terms: terms.coefficient / len(terms))],
+        extra_losses=[likelihood("imitation", lambda terms: terms.coefficient / len(terms))],
         state=lambda trainer: dict.fromkeys(["success", "remaining"], value.new_critic(trainer.hidden_size)),
         needs=[EXPERT] * demonstrations,
     )

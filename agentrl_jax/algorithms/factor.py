@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from pydantic import PositiveInt
 
 from agentrl_jax.algorithms import value
-from agentrl_jax.algorithms.parts import by_group, continuations_of, mean_over, observations
+from agentrl_jax.algorithms.parts import by_group, continuations_of, distillation, mean_over, observations
 from agentrl_jax.algorithms.recipe import Batch, Recipe, State, takes
 from agentrl_jax.algorithms.signals import GROUPS, RESTORING, Trainer
 from agentrl_jax.episodes import Episode
@@ -18,7 +18,6 @@ from agentrl_jax.kernels import advantages, credit
 from agentrl_jax.kernels.advantages.temporal import Baseline
 from agentrl_jax.kernels.types import Count, Fraction, NonNegative, Positive
 from agentrl_jax.requests import Branch
-from agentrl_jax.terms import Loss
 
 FEEDBACK = "In hindsight, the reply below is answered with: {}"
 
@@ -120,7 +119,7 @@ def factor(
         advantage=advantage,
         token_credit=token_credit,
         reduction="action-mean",
-        extra_losses=[Loss("distill", lambda x: x.teacher_kl, lambda t: t.signals["distill"] * mean_over(t.is_action))],
+        extra_losses=[distillation(lambda t: t.signals["distill"] * mean_over(t.is_action))],
         state=_state,
         needs=[RESTORING] + [GROUPS] * (baseline != "none"),
     )

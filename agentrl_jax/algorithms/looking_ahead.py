@@ -10,13 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike
 from pydantic import PositiveInt
 
-from agentrl_jax.algorithms.parts import UserFunction, continuations_of, only_turn, pattern, rescored
+from agentrl_jax.algorithms.parts import UserFunction, continuations_of, likelihood, only_turn, pattern, rescored
 from agentrl_jax.algorithms.recipe import Batch, Recipe, takes
 from agentrl_jax.algorithms.signals import FREE_TEXT, GROUPS, RESTORING, Need
 from agentrl_jax.episodes import Episode
 from agentrl_jax.kernels import advantages
 from agentrl_jax.requests import Branch
-from agentrl_jax.terms import Loss
 
 
 @takes(advantages.pav, but=["best_of"])
@@ -57,7 +56,7 @@ def prorl(*, warmup: PositiveInt = 10, stop: str | None = None, **options: Any) 
         batch.log(mean=mean, std=std)
         return advantages.prorl(batch.steps, stops, mean=mean, std=std, **options)
 
-    policy = Loss("policy", lambda x: -x.logp, lambda terms: terms.coefficient / len(np.unique(terms.episode)))
+    policy = likelihood("policy", lambda terms: terms.coefficient / len(np.unique(terms.episode)))
     return Recipe(advantage=advantage, loss=None, extra_losses=[policy], state={"sums": np.zeros(3)}, needs=[GROUPS])
 
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from agentrl_jax import plugins
 from agentrl_jax.algorithms.catalogue import RECIPES
-from agentrl_jax.algorithms.parts import outcomes
+from agentrl_jax.algorithms.parts import entropy_bonus, outcomes
 from agentrl_jax.algorithms.recipe import Batch, Recipe
 from agentrl_jax.algorithms.settings import LOSSES, AlgorithmSettings
 from agentrl_jax.errors import RunError
@@ -74,15 +74,15 @@ def build_method(settings: AlgorithmSettings, *, max_length: int) -> Method:
     losses = list(recipe.extra_losses)
     if name:
         given = {**(recipe.loss_args if name == recipe.loss else {}), **settings.loss_args}
-        losses.insert(0, Loss("policy", _surrogate(name, given), policy_weights, clips=True))
+        losses.insert(0, _surrogate(name, given, policy_weights))
     if settings.kl:
-        losses.append(Loss("kl", divergence, lambda terms: settings.kl * weights(terms)))
+        losses.append(Loss("kl", divergence, lambda terms: settings.kl * weights(terms), tokenwise=True))
     if settings.entropy:
-        losses.append(Loss("entropy", lambda x: -x.entropy, lambda terms: settings.entropy * weights(terms)))
+        losses.append(entropy_bonus("entropy", lambda terms: settings.entropy * weights(terms)))
     return Method(recipe, losses, name)
 
 
-def _surrogate(name: str, given: dict[str, Any]) -> Callable[[Scored], Array]:
+def _surrogate(name: str, given: dict[str, Any], weights: Callable[[Terms], np.ndarray]) -> Loss:
     function = plugins.resolve(name, LOSSES, "algorithm.loss")
     arguments = options(function, given, "algorithm.loss_args.", skip=4)
     by_turn = "segments" in inspect.signature(function).parameters
@@ -91,4 +91,4 @@ def _surrogate(name: str, given: dict[str, Any]) -> Callable[[Scored], Array]:
         segments = {"segments": x.step} if by_turn else {}
         return function(x.logp, x.old_logp, x.coefficient, x.mask, **segments, **arguments)
 
-    return per_term
+    return Loss("policy", per_term, weights, clips=True, tokenwise=name in LOSSES and not by_turn)

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from agentrl_jax.algorithms.parts import EpisodeRows
+from agentrl_jax.algorithms.parts import EpisodeRows, likelihood
 from agentrl_jax.algorithms.recipe import Batch, Recipe
 from agentrl_jax.episodes import Episode
 from agentrl_jax.kernels import losses
 from agentrl_jax.kernels.steps import bucket, pad_rows
-from agentrl_jax.terms import Loss, Scores, Terms
+from agentrl_jax.terms import Scores, Terms
 
 Pair = tuple[Episode, Episode]  # the chosen and the rejected, each cut down to the turns that are trained
 PairLoss = Callable[..., Array]  # of logp, ref_logp, the pairs' rewards and the mask, each [pairs, 2, tokens]
@@ -52,7 +52,7 @@ def paired(pairs: Callable[[Batch], Sequence[Pair]], loss: PairLoss, *, frozen: 
         batch.log(pairs=len(found := pairs(batch)))
         return [side for pair in found for side in pair]
 
-    losses_of_pairs = [Loss("pairs", lambda x: -x.logp, lambda terms: terms.coefficient)]
+    losses_of_pairs = [likelihood("pairs", lambda terms: terms.coefficient)]
     return Recipe(plan=plan, advantage=advantage, reweigh=reweigh, loss=None, extra_losses=losses_of_pairs, **slots)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -97,8 +97,22 @@ def mean_over(mask: np.ndarray) -> np.ndarray:
     return mask / np.float32(max(mask.sum(), 1))
 
 
+def likelihood(name: str, weights: Callable[[Terms], np.ndarray]) -> Loss:
+    """`-sum(weights * logp)`."""
+    return Loss(name, lambda x: -x.logp, weights, tokenwise=True)
+
+
+def distillation(weights: Callable[[Terms], np.ndarray]) -> Loss:
+    """The weighted divergence from the terms' teacher."""
+    return Loss("distill", lambda x: x.teacher_kl, weights, tokenwise=True)
+
+
+def entropy_bonus(name: str, weights: Callable[[Terms], np.ndarray]) -> Loss:
+    return Loss(name, lambda x: -x.entropy, weights, tokenwise=True)
+
+
 # The mean of `-weight * logp` over the tokens to which the signal "imitate" gives a weight.
-IMITATION = Loss("imitation", lambda x: -x.logp, lambda t: t.signals["imitate"] * mean_over(t.signals["imitate"] != 0))
+IMITATION = likelihood("imitation", lambda t: t.signals["imitate"] * mean_over(t.signals["imitate"] != 0))
 
 
 def observations(episode: Episode) -> list[str]:

@@ -57,6 +57,7 @@ def mig(
             * (t.signals["process"] != 0)
             * t.signals.get("importance", 1)
         ),
+        tokenwise=True,
     )
     return Recipe(advantage=advantage, extra_losses=[process, IMITATION], needs=_NEEDS)
 

@@ -77,5 +77,6 @@ def grsd(
         "reflection",
         lambda x: losses.ppo(x.logp, x.old_logp, x.coefficient, x.mask, **DUAL_CLIP),
         lambda terms: judge_weight * mean_over(terms.mask & ~terms.acted) * (terms.coefficient != 0),
+        tokenwise=True,
     )
     return Recipe(advantage=advantage, loss_args=DUAL_CLIP, extra_losses=[reflection] * bool(judge), needs=[GROUPS])

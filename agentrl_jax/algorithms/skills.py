@@ -8,13 +8,12 @@ import yaml
 from jax.typing import ArrayLike
 from pydantic import PositiveInt
 
-from agentrl_jax.algorithms.parts import mean_over
+from agentrl_jax.algorithms.parts import entropy_bonus, mean_over
 from agentrl_jax.algorithms.recipe import DUAL_CLIP, Batch, Recipe, takes
 from agentrl_jax.algorithms.signals import GROUPS
 from agentrl_jax.errors import RunError
 from agentrl_jax.kernels import credit
 from agentrl_jax.kernels.types import NonNegative
-from agentrl_jax.terms import Loss
 
 SKILLS = "Skills for this task:\n{}"
 
@@ -77,6 +76,6 @@ def adrs(
         batch.log(taught=taught.any(axis=1).mean())
         return credit.adrs(batch.steps, teacher, terms.mask, reference, eta=eta, **options)
 
-    bonus = Loss("active_entropy", lambda x: -x.entropy, lambda t: t.signals["explore"] * mean_over(t.mask))
+    bonus = entropy_bonus("active_entropy", lambda t: t.signals["explore"] * mean_over(t.mask))
     extra = [bonus] * (active_entropy > 0)
     return Recipe(token_credit=token_credit, loss_args=DUAL_CLIP, extra_losses=extra, needs=[GROUPS])

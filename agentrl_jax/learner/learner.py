@@ -8,7 +8,7 @@ import numpy as np
 from agentrl_jax.kernels.losses import importance_weights
 from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.optimizer import TrainState
-from agentrl_jax.learner.passes import Passes
+from agentrl_jax.learner.passes import Gradient, Passes
 from agentrl_jax.learner.settings import LearnerSettings, OptimizerSettings
 from agentrl_jax.terms import Scores, Terms, Weights
 
@@ -48,6 +48,7 @@ class Learner:
         """
         self.frozen, self._exact_ratio, self._stale = frozen or {}, exact_ratio, stale
         self.passes, self.state, self._settings, self._adam = passes, state, settings, adam
+        self._spent: Weights | None = None  # the last gradient; mapping as much memory anew can take seconds
 
     @property
     def weights(self) -> Weights:
@@ -86,22 +87,23 @@ class Learner:
             batch = terms.select(rows)
             if reweigh:
                 batch = replace(batch, coefficient=reweigh(batch, self.passes.scores(self.weights, batch)))
-            gradient, losses, scores, clipped, *sizes = self.passes.gradient(self.weights, batch, on_policy=on_policy)
-            if gradient is None:
+            spent, self._spent = self._spent, None
+            found = self.passes.gradient(self.weights, batch, on_policy=on_policy, spent=spent)
+            self._spent = found.gradient or spent
+            if found.gradient is None:
                 continue
-            nodes, tokens = nodes + sizes[0], tokens + sizes[1]
-            norm = optimizer.global_norm(gradient)
+            nodes, tokens = nodes + found.nodes, tokens + found.tokens
+            norm = optimizer.global_norm(found.gradient)
             if np.isfinite(norm):
-                gap = _gap(scores, sampler_logp[rows]) if gap is None else gap
-                self.state = optimizer.apply(self._adam, self.state, gradient, norm, rate)
-                drift = 0.0 if on_policy else _gap(scores, batch.old_logp)
+                gap = _gap(found, sampler_logp[rows]) if gap is None else gap
+                self.state = optimizer.apply(self._adam, self.state, found.gradient, norm, rate)
+                drift = 0.0 if on_policy else _gap(found, batch.old_logp)
                 applied.append(
-                    {f"loss/{name}": value for name, value in losses.items()}
-                    | {"learner/grad_norm": float(norm), "learner/logp_drift": drift, "learner/clipped": clipped}
+                    {f"loss/{name}": value for name, value in found.losses.items()}
+                    | {"learner/grad_norm": float(norm), "learner/logp_drift": drift, "learner/clipped": found.clipped}
                 )
             else:
                 non_finite += 1
-            del gradient
         if gap is None:  # no update was made, so measure it on a few turns
             few = terms.select(np.flatnonzero(terms.mask.any(axis=1))[:8])
             gap = _gap(self.passes.scores(self.weights, few), few.old_logp)
@@ -117,5 +119,5 @@ class Learner:
         }
 
 
-def _gap(scores: Scores, logp: np.ndarray) -> float:
+def _gap(scores: Scores | Gradient, logp: np.ndarray) -> float:
     return float(np.abs(scores.logp - logp)[scores.mask].sum() / max(scores.mask.sum(), 1))

@@ -1,6 +1,10 @@
-"""Log-probs and entropies of a micro-batch's terms. The output layer runs only where a term points, in chunks."""
+"""The output layer over a micro-batch's terms, forward and backward. It runs only where a term points, in chunks.
+
+Its loops stop after the last real term. Autodiff cannot reverse such a loop, and would keep every chunk's logits.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +13,7 @@ import jax.numpy as jnp
 from agentrl_models import Decoder
 from agentrl_models.numerics import einsum
 from agentrl_models.output import distribution, logits, normaliser_and_entropy
-from agentrl_models.sharding import AnyMesh, constrain
+from agentrl_models.sharding import constrain
 from jax import Array
 
 from agentrl_jax.kernels.losses import distill
@@ -27,105 +31,103 @@ class Outputs(NamedTuple):
     teacher_kl: Array
 
 
-class _Labels(NamedTuple):
-    by_term: tuple  # the targets, the allowed candidates and the teacher's hidden states
-    teacher_head: Array | None
-    terms: Array  # real terms in the fullest row
+Cut = Callable[[Any], Any]  # from a tree of [rows, terms] arrays to one chunk of each
 
 
-class _Options(NamedTuple):
-    temperature: float
-    dtype: str
-    mesh: AnyMesh | None
-
-
-def score(model: Decoder, rows: Rows, temperature: float, teacher: Teacher | None = None) -> tuple[Outputs, Array]:
-    """The terms' outputs, and the hidden states that they point at. A teacher has a hidden state for each term."""
+def states(model: Decoder, rows: Rows) -> Array:
+    """The hidden states that the terms point at."""
     inputs: Any = rows
     hidden = model.forest(inputs.tokens, inputs.depth, inputs.end)
-    at_terms = constrain(jax.vmap(lambda nodes, parents: nodes[parents])(hidden, inputs.parent), model.mesh, "rows")
-
-    def candidates(head: Array) -> Array:
-        return head if rows.candidates is None else head[rows.candidates]
-
-    options = _Options(temperature, model.dtype, model.mesh)
-    by_term = inputs.target, inputs.allowed, teacher.hidden if teacher else None
-    teacher_head = _whole(candidates(teacher.head), options) if teacher else None
-    labels = _Labels(by_term, teacher_head, inputs.mask.sum(axis=1).max())
-    outputs = _output_layer(at_terms, candidates(model.head), labels, options)
-    return Outputs(*(jnp.where(rows.mask, x, 0) for x in outputs)), at_terms
+    return constrain(jax.vmap(lambda nodes, parents: nodes[parents])(hidden, inputs.parent), model.mesh, "rows")
 
 
 def chunk_size(terms: int, candidates: int) -> int:
     return math.gcd(terms, 256, 1 << max(_CHUNK_LOGITS // candidates, 1).bit_length() - 1)
 
 
-def _whole(head: Array, options: _Options) -> Array:
-    """Narrowed and gathered once, not for each chunk."""
-    return constrain(head.astype(options.dtype), options.mesh, "vocabulary")
+class OutputLayer:
+    def __init__(
+        self,
+        model: Decoder,
+        hidden: Array,
+        rows: Rows,
+        temperature: float,
+        teacher: Teacher | None = None,
+        entropy: bool = True,
+    ) -> None:
+        """`hidden` is from `states`. A teacher too has a hidden state for each term. Without `entropy`, that is 0."""
+        self._hidden, self._rows, self._teacher, self._entropy = hidden, rows, teacher, entropy
+        self._temperature, self._dtype, self._mesh = temperature, model.dtype, model.mesh
 
+        def whole(head: Array) -> Array:
+            """Narrowed and gathered once, not for each chunk."""
+            head = head if rows.candidates is None else head[rows.candidates]
+            return constrain(head.astype(model.dtype), model.mesh, "vocabulary")
 
-def _take(tree: Any, index: Array, size: int) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=1), tree)
+        self._head, self._teacher_head = whole(model.head), whole(teacher.head) if teacher else None
+        self._size = chunk_size(hidden.shape[1], len(self._head))
 
+    def forward(self) -> Outputs:
+        return self._by_chunk(lambda cut, _: (self._chunk(cut)[0], None), self._no_outputs(), None)[0]
 
-def _put(tree: Any, chunk: Any, index: Array, size: int) -> Any:
-    return jax.tree.map(lambda x, part: jax.lax.dynamic_update_slice_in_dim(x, part, index * size, 1), tree, chunk)
+    def backward(
+        self, cotangents: Callable[[Outputs, Cut], Outputs], d_head: Array | None
+    ) -> tuple[Outputs, Array, Array | None]:
+        """The outputs, the gradient of the hidden states, and `d_head` with the head's added.
 
+        `cotangents` is asked for those of each chunk's outputs while its logits are at hand.
+        """
 
-def _logits(hidden: Array, head: Array, labels: _Labels, by_term: tuple, options: _Options) -> tuple[Array, Any]:
-    """The policy's, and the log-probs of the teacher if there is one."""
-    (_, allowed, teacher_hidden), (temperature, dtype, mesh), teacher = by_term, options, None
-    if labels.teacher_head is not None:
-        teacher, _ = distribution(teacher_hidden, labels.teacher_head, allowed, temperature, dtype)
-    return constrain(logits(hidden, head, allowed, temperature, dtype), mesh, "rows", None, "vocabulary"), teacher
+        def one(cut: Cut, d_heads: Array | None) -> tuple[tuple[Outputs, Array], Array | None]:
+            outputs, logp, teacher = self._chunk(cut)
+            mask, target = cut((self._rows.mask, self._rows.target))
+            d = Outputs(*(jnp.where(mask, x, 0)[..., None] for x in cotangents(outputs, cut)))
+            p, chosen = jnp.exp(logp), jnp.arange(len(self._head)) == target[..., None]
+            d_scores = d.logp * (chosen - p)
+            if self._entropy:
+                d_scores -= d.entropy * p * (logp + outputs.entropy[..., None])
+            if teacher is not None:
+                d_scores += d.teacher_kl * (p - jnp.exp(teacher))
+            d_scores *= 1 / self._temperature
+            if d_heads is not None:
+                d_heads += einsum("rnv,rnh->rvh", d_scores, cut(self._hidden), self._dtype)
+            return (outputs, einsum("rnv,vh->rnh", d_scores, self._head, self._dtype)), d_heads
 
+        run = partial(self._by_chunk, one, (self._no_outputs(), jnp.zeros_like(self._hidden)))
+        if d_head is None:
+            return *run(None)[0], None
+        rows, candidates = len(self._hidden), self._rows.candidates
+        if rows == 1 and candidates is None:
+            results, d_heads = run(d_head[None])
+            return *results, d_heads[0]
+        # Each row has a gradient of its own, so that the devices add them up once, not for each chunk.
+        results, d_heads = run(constrain(jnp.zeros((rows, *self._head.shape)), self._mesh, "rows", "vocabulary"))
+        return *results, d_head + d_heads.sum(0) if candidates is None else d_head.at[candidates].add(d_heads.sum(0))
 
-# The loops stop after the last real term. Autodiff cannot reverse such a loop, and would keep every chunk's logits.
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _output_layer(hidden: Array, head: Array, labels: _Labels, options: _Options) -> Outputs:
-    return _forward(hidden, head, labels, options)[0]
+    def _no_outputs(self) -> Outputs:
+        return Outputs(*[jnp.zeros(self._hidden.shape[:2], jnp.float32)] * 3)
 
+    def _by_chunk(self, function: Callable[[Cut, Any], tuple[Any, Any]], results: Any, carry: Any) -> tuple[Any, Any]:
+        """`function(cut, carry)` gives a chunk of the results, and the next carry."""
 
-def _forward(hidden: Array, head: Array, labels: _Labels, options: _Options) -> tuple[Outputs, tuple]:
-    size, head = chunk_size(hidden.shape[1], len(head)), _whole(head, options)
+        def add(index: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            at: Any = {"start_index": index * self._size, "axis": 1}
+            cut = partial(jax.tree.map, lambda x: jax.lax.dynamic_slice_in_dim(x, slice_size=self._size, **at))
+            chunk, carry = function(cut, state[1])
+            return jax.tree.map(partial(jax.lax.dynamic_update_slice_in_dim, **at), state[0], chunk), carry
 
-    def add(index: Array, results: tuple) -> tuple:
-        states, by_term = _take((hidden, labels.by_term), index, size)
-        scores, teacher = _logits(states, head, labels, by_term, options)
+        return jax.lax.fori_loop(0, -(-self._rows.mask.sum(axis=1).max() // self._size), add, (results, carry))
+
+    def _chunk(self, cut: Cut) -> tuple[Outputs, Array, Array | None]:
+        """Its outputs, and all log-probs of the policy and of the teacher."""
+        hidden, target, allowed, mask = cut((self._hidden, self._rows.target, self._rows.allowed, self._rows.mask))
+        options = allowed, self._temperature, self._dtype
+        scores = constrain(logits(hidden, self._head, *options), self._mesh, "rows", None, "vocabulary")
         normaliser, entropy = normaliser_and_entropy(scores)
-        logp = jnp.take_along_axis(scores, by_term[0][..., None], axis=-1)[..., 0] - normaliser
-        divergence = jnp.zeros_like(entropy)
-        if teacher is not None:
-            divergence = distill(scores - normaliser[..., None], teacher, jnp.ones(entropy.shape, bool))
-        return _put(results, (Outputs(logp, entropy, divergence), normaliser), index, size)
-
-    zeros = jnp.zeros(hidden.shape[:2], jnp.float32)
-    outputs, normaliser = jax.lax.fori_loop(0, -(-labels.terms // size), add, (Outputs(zeros, zeros, zeros), zeros))
-    return outputs, (hidden, head, labels, normaliser, outputs.entropy)
-
-
-def _backward(options: _Options, saved: tuple, cotangents: Outputs) -> tuple[Array, Array, None]:
-    hidden, head, labels, *statistics = saved
-    size = chunk_size(hidden.shape[1], len(head))
-
-    def add(index: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-        states, by_term = _take((hidden, labels.by_term), index, size)
-        scores, teacher = _logits(states, head, labels, by_term, options)
-        d, (normaliser, entropy) = jax.tree.map(lambda x: x[..., None], _take((cotangents, statistics), index, size))
-        p = jnp.exp(logp := scores - normaliser)
-        d_scores = d.logp * ((jnp.arange(len(head)) == by_term[0][..., None]) - p) - d.entropy * p * (logp + entropy)
-        if teacher is not None:
-            d_scores += d.teacher_kl * (p - jnp.exp(teacher))
-        d_scores *= 1 / options.temperature
-        d_states = einsum("rnv,vh->rnh", d_scores, head, options.dtype)
-        d_head = gradients[1] + einsum("rnv,rnh->rvh", d_scores, states, options.dtype)
-        return _put(gradients[0], d_states, index, size), d_head
-
-    # Each row has a gradient of its own, so that the devices add them up once, not for each chunk.
-    d_heads = constrain(jnp.zeros((len(hidden), *head.shape), jnp.float32), options.mesh, "rows", "vocabulary")
-    d_hidden, d_heads = jax.lax.fori_loop(0, -(-labels.terms // size), add, (jnp.zeros_like(hidden), d_heads))
-    return d_hidden, d_heads.sum(axis=0), None
-
-
-_output_layer.defvjp(_forward, _backward)
+        entropy = entropy if self._entropy else jnp.zeros_like(entropy)
+        chosen = jnp.take_along_axis(scores, target[..., None], axis=-1)[..., 0] - normaliser
+        logp, teacher, divergence = scores - normaliser[..., None], None, jnp.zeros_like(entropy)
+        if self._teacher and self._teacher_head is not None:
+            teacher, _ = distribution(cut(self._teacher.hidden), self._teacher_head, *options)
+            divergence = distill(logp, teacher, jnp.ones(entropy.shape, bool))
+        return Outputs(*(jnp.where(mask, x, 0) for x in (chosen, entropy, divergence))), logp, teacher

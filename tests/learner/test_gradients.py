@@ -112,7 +112,7 @@ def free_terms(seed):
 def test_turns_without_credit_are_dropped_but_stay_in_the_denominator(loss, reduction):
     terms = free_terms(7)
     result = assert_equals_row_by_row(passes(64, loss=loss, reduction=reduction), terms, loss=loss, reduction=reduction)
-    assert result.scores.mask.any(axis=1).tolist() == terms.coefficient.any(axis=1).tolist() != [True] * len(terms)
+    assert result.mask.any(axis=1).tolist() == terms.coefficient.any(axis=1).tolist() != [True] * len(terms)
 
 
 @pytest.mark.parametrize(
