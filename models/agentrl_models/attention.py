@@ -75,7 +75,7 @@ def _scores(q: Array, k: Array, tiles: Tiles, rows: Array, columns: Array, block
 def attend(q: Heads, fetch: Fetch, tiles: Tiles, kv_heads: int, dtype: str) -> tuple[Heads, Array]:
     """Softmax attention for queries that are already scaled. Also returns the log-normalisers, in blocks."""
     blocks = len(tiles.live)
-    queries = _to_blocks(q, blocks, kv_heads)
+    queries = _to_blocks(q.astype(dtype), blocks, kv_heads)
 
     def add_round(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, out = state
@@ -83,13 +83,15 @@ def attend(q: Heads, fetch: Fetch, tiles: Tiles, kv_heads: int, dtype: str) -> t
         k, v = fetch(columns)
         scores = _scores(queries[rows], k, tiles, rows, columns, len(q) // blocks, dtype)
         new_peak = peak.at[rows].max(scores.max(axis=-1, keepdims=True))
-        p, decay = jnp.exp(scores - new_peak[rows]), jnp.exp(peak - new_peak)
+        p = jnp.exp(scores - new_peak[rows]).astype(dtype)
+        begun = rows[0]  # tiles are in the order of their queries, so no other block of this round has sums yet
+        decay = jnp.exp(peak[begun] - new_peak[begun])
 
         def added(sums: Array, parts: Array) -> Array:
-            decayed = sums * decay if blocks <= len(rows) else sums.at[rows].set(sums[rows] * decay[rows])
-            return decayed.at[rows].add(parts)
+            return jax.lax.dynamic_update_index_in_dim(sums, sums[begun] * decay, begun, 0).at[rows].add(parts)
 
-        return new_peak, added(total, p.sum(axis=-1, keepdims=True)), added(out, einsum("nhqk,nhkd->nhqd", p, v, dtype))
+        total = added(total, p.sum(axis=-1, keepdims=True, dtype=jnp.float32))
+        return new_peak, total, added(out, einsum("nhqk,nhkd->nhqd", p, v, dtype))
 
     zeros = jnp.zeros(queries.shape, jnp.float32)
     peak, total, out = jax.lax.fori_loop(0, tiles.rounds, add_round, (zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros))
@@ -103,7 +105,7 @@ def _self_attention(q: Heads, k: Heads, v: Heads, tiles: Tiles, dtype: str) -> H
 
 
 def _forward(q: Heads, k: Heads, v: Heads, tiles: Tiles, dtype: str) -> tuple[Heads, tuple]:
-    keys, values = (_to_blocks(x, len(tiles.first), k.shape[1]) for x in (k, v))
+    keys, values = (_to_blocks(x.astype(dtype), len(tiles.first), k.shape[1]) for x in (k, v))
     out, normaliser = attend(q, lambda columns: (keys[columns], values[columns]), tiles, k.shape[1], dtype)
     out = kept(out, dtype)
     return out, (q, keys, values, tiles, out, kept(normaliser, "float32"))
@@ -112,25 +114,27 @@ def _forward(q: Heads, k: Heads, v: Heads, tiles: Tiles, dtype: str) -> tuple[He
 def _backward(dtype: str, saved: tuple, d_out: Heads) -> tuple[Heads, Heads, Heads, None]:
     q, keys, values, tiles, out, normaliser = saved
     blocks, kv_heads = len(tiles.live), keys.shape[1]
-    expected = (out * d_out).sum(axis=-1, keepdims=True)
-    queries, d_out, expected = (_to_blocks(x, blocks, kv_heads) for x in (q, d_out, expected))
+    expected = _to_blocks((out * d_out).sum(axis=-1, keepdims=True), blocks, kv_heads)
+    queries, d_out = (_to_blocks(x.astype(dtype), blocks, kv_heads) for x in (q, d_out))
+    # Without the barrier, XLA transposes them again for each tile.
+    queries_t, d_out_t = jax.lax.optimization_barrier((queries.mT, d_out.mT))
 
     def add_round(index: Array, gradients: tuple[Array, ...]) -> tuple[Array, ...]:
-        dq, dk, dv = gradients
+        dq, dk_t, dv_t = gradients
         rows, columns = tiles.round(index)
-        query, k, d_tile = queries[rows], keys[columns], d_out[rows]
-        p = jnp.exp(_scores(query, k, tiles, rows, columns, len(q) // blocks, dtype) - normaliser[rows])
-        d_scores = p * (einsum("nhqd,nhkd->nhqk", d_tile, values[columns], dtype) - expected[rows])
+        scores = _scores(queries[rows], k := keys[columns], tiles, rows, columns, len(q) // blocks, dtype)
+        p = jnp.exp(scores - normaliser[rows]).astype(dtype)
+        d_scores = p * (einsum("nhqd,nhkd->nhqk", d_out[rows], values[columns], dtype) - expected[rows])
         return (
             dq.at[rows].add(einsum("nhqk,nhkd->nhqd", d_scores, k, dtype)),
-            dk.at[columns].add(einsum("nhqk,nhqd->nhkd", d_scores, query, dtype)),
-            dv.at[columns].add(einsum("nhqk,nhqd->nhkd", p, d_tile, dtype)),
+            dk_t.at[columns].add(einsum("nhdq,nhqk->nhdk", queries_t[rows], d_scores, dtype)),
+            dv_t.at[columns].add(einsum("nhdq,nhqk->nhdk", d_out_t[rows], p, dtype)),
         )
 
-    zeros = tuple(jnp.zeros_like(x) for x in (queries, keys, values))
-    dq, dk, dv = jax.lax.fori_loop(0, tiles.rounds, add_round, zeros)
+    zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (queries, keys.mT, values.mT))
+    dq, dk_t, dv_t = jax.lax.fori_loop(0, tiles.rounds, add_round, zeros)
     kv_shape = (len(q), kv_heads, q.shape[2])
-    return _from_blocks(dq, q.shape), _from_blocks(dk, kv_shape), _from_blocks(dv, kv_shape), None
+    return _from_blocks(dq, q.shape), _from_blocks(dk_t.mT, kv_shape), _from_blocks(dv_t.mT, kv_shape), None
 
 
 _self_attention.defvjp(_forward, _backward)
