@@ -3,7 +3,6 @@
 import json
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, NamedTuple
@@ -12,10 +11,11 @@ import typer
 from agentrl_models import Architecture
 
 from agentrl_jax.run.folder import Metrics, RunFolder
-from benchmarks import random_model
+from benchmarks import products, random_model
 from benchmarks.measuring import AGENTRL, measure, row
 from benchmarks.peers import workloads
 from benchmarks.peers.workloads import WORKLOADS, Workload
+from benchmarks.products import Products
 
 PEERS = Path(__file__).parent / "peers"
 # Each peer is 1.1 to 1.8 times as fast on a CPU once glibc keeps its memory and uses huge pages.
@@ -26,6 +26,10 @@ ALLOCATOR = {
 SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "trl": ("trl", {"weights": "float32", "bf16": True, "gradient_checkpointing": False}),
     "trl-bf16": ("trl", {"weights": "bfloat16", "bf16": False, "gradient_checkpointing": False}),
+    "trl-compiled": (
+        "trl",
+        {"weights": "bfloat16", "bf16": False, "gradient_checkpointing": False, "torch_compile": True},
+    ),
     "tunix": ("tunix", {"weights": "float32", "products": "bfloat16"}),
     "tunix-bf16": ("tunix", {"weights": "bfloat16", "products": "bfloat16"}),
 }
@@ -67,38 +71,22 @@ def peer(python: str, script: str, model: Path, name: str, iterations: int, sett
     return Result(json.loads(measured.output.splitlines()[-1]), measured.gigabytes)
 
 
-def product_rate() -> float:
-    """FLOP/s of a large product with bfloat16 inputs, in a process of its own so that this one opens no device."""
-    return float(measure([AGENTRL[0], "-c", f"from {__spec__.name} import *; print(measured_rate())"]).output)
+def against_the_limit(a: Architecture, work: Workload, result: Result, best: Products) -> tuple[list[float], float]:
+    """Prefill's, decode's and the update's shares of the rate, and the seconds of an iteration's products alone.
 
-
-def measured_rate() -> float:
-    import jax
-    from agentrl_models.numerics import einsum
-
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    x, product = (
-        jax.random.normal(jax.random.key(0), (size, size), "bfloat16"),
-        jax.jit(lambda x: einsum("ij,jk->ik", x, x, "bfloat16")),
-    )
-
-    def seconds() -> float:
-        start = time.perf_counter()
-        product(x).block_until_ready()
-        return time.perf_counter() - start
-
-    return 2 * size**3 / min(seconds() for _ in range(30))
-
-
-def useful_rates(a: Architecture, work: Workload, result: Result) -> list[float]:
-    """FLOP/s in the weights' products: prefill, decode and update. Attention, padding and repeats do not count."""
+    Only the weights' products count: no attention, padding or repeated prefix.
+    """
     layers = 2 * a.layers * a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp)
-    head, written = 2 * a.hidden * a.vocabulary, work.tasks * work.group * work.turns * work.reply
-    return [
+    head, tokens = 2 * a.hidden * a.vocabulary, result.steady("sampler/computed_tokens")
+    replies, passes = work.tasks * work.group, work.turns * (work.reply - 1)
+    update = 3 * (layers * tokens + head * replies * work.turns * work.reply)
+    rates = [
         layers * result.steady("speed/prefill_tokens_per_s"),
         (layers + head) * result.steady("speed/decode_tokens_per_s"),
-        3 * (layers * (result.steady("sampler/computed_tokens")) + head * written) / result.steady("time/update"),
+        update / result.steady("time/update"),
     ]
+    alone = (layers * (tokens - replies * passes) + update) / best.rate + passes * best.decode_seconds
+    return [rate / best.rate for rate in rates], alone
 
 
 def main(
@@ -111,8 +99,7 @@ def main(
     peer_tokens: Annotated[int, typer.Option(help="Most tokens that a peer trains on at once.")] = 2048,
     key: Annotated[list[str] | None, typer.Option(help="key=value for our runs.")] = None,
 ) -> None:
-    pythons, rate = {"trl": trl, "tunix": tunix}, product_rate()
-    print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s")
+    pythons = {"trl": trl, "tunix": tunix}
     row(
         "Workload",
         "Trainer",
@@ -132,8 +119,11 @@ def main(
 
             work = workloads.workload(name)
             rows = min(max(1 << (peer_tokens // (work.prompt + work.completion)).bit_length() >> 1, 2), work.rows)
+            best = products.timed(folder, work.tasks * work.group)
             own = ours(folder, name, iterations + 2, key or [])
-            shares = [x / rate for x in useful_rates(architecture, work, own)]
+            shares, alone = against_the_limit(architecture, work, own, best)
+            speeds = f"{best.rate / 1e9:.0f} GFLOP/s; {best.decode_seconds * 1e3:.3g} ms for a decode pass"
+            row(name, "products alone", f"{alone:.3g} s", "", "", "", speeds)
             compiling = f"; compiling {sum(line['time/compile'] for line in own.lines):.0f} s"
             show("agentrl-jax", own, "prefill {:.0%}, decode {:.0%}, update {:.0%}".format(*shares) + compiling)
             for trainer, (script, settings) in SETTINGS.items():

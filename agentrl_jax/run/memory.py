@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from agentrl_models import Architecture
-from agentrl_models.sharding import AnyMesh, abstract_trained, abstract_weights, is_tpu
+from agentrl_models.sharding import AnyMesh, abstract_trained, abstract_weights, is_tpu, row_shards
 
 from agentrl_jax.learner.packing import TERMS_PER_NODE, row_length
 from agentrl_jax.learner.scoring import chunk_size
@@ -33,11 +33,8 @@ def learner(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
     kept = 4 * a.hidden + narrow * (a.hidden + attention + 2 * a.mlp // tensor) * (not config.model.remat)
     full = not a.lora
     # The backward pass works on the output layer first, and then on one layer at a time.
-    head = (
-        a.vocabulary
-        // tensor
-        * (a.hidden * (narrow + 8 * full) + 12 * chunk_size(TERMS_PER_NODE * tokens, a.vocabulary))
-    )
+    head_gradients, chunk = full * min(row_shards(mesh), 2), chunk_size(TERMS_PER_NODE * tokens, a.vocabulary)
+    head = a.vocabulary // tensor * (a.hidden * (narrow + 4 * head_gradients) + 12 * chunk)
     head += 8 * TERMS_PER_NODE * tokens * a.hidden
     layer = 4 * tokens * (4 * a.hidden + 3 * attention + 4 * a.mlp // tensor) + _layer_size(a) // tensor * (
         narrow + 4 * full

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 from agentrl_jax import losses
 from agentrl_jax.algorithms.objective import build_method
-from agentrl_jax.algorithms.settings import AlgorithmSettings
-from agentrl_jax.learner import optimizer
+from agentrl_jax.algorithms.settings import LOSSES, AlgorithmSettings
+from agentrl_jax.learner import optimizer, scoring
 from agentrl_jax.learner.packing import pack, row_length
 from agentrl_jax.learner.passes import Passes
 from agentrl_jax.learner.settings import LearnerSettings, OptimizerSettings
-from agentrl_jax.terms import Terms
+from agentrl_jax.terms import Scored, Terms
 from agentrl_jax.testing import seeded, strategies
 from tests import tiny
 
@@ -113,6 +113,36 @@ def test_turns_without_credit_are_dropped_but_stay_in_the_denominator(loss, redu
     terms = free_terms(7)
     result = assert_equals_row_by_row(passes(64, loss=loss, reduction=reduction), terms, loss=loss, reduction=reduction)
     assert result.mask.any(axis=1).tolist() == terms.coefficient.any(axis=1).tolist() != [True] * len(terms)
+
+
+@pytest.mark.parametrize("settings", [FULL, {"loss": "gspo", "reduction": "token-mean", "entropy": 0.1}])
+def test_a_turn_may_straddle_the_output_layer_s_chunks(settings, monkeypatch):
+    monkeypatch.setattr(scoring, "_CHUNK_LOGITS", 4 * tiny.VOCABULARY)
+    terms = free_terms(7)
+    assert terms.mask.sum(axis=1).max() > scoring.chunk_size(128, tiny.VOCABULARY)
+    assert_equals_row_by_row(passes.__wrapped__(64, **settings), terms, **settings)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_surrogate_counts_as_tokenwise_exactly_if_no_term_moves_another(name):
+    (loss,) = build_method(AlgorithmSettings(loss=name), max_length=6).losses
+    logp, zeros = jnp.linspace(-1, -1.0001, 6)[None], jnp.zeros((1, 6))
+    scored = Scored(logp, zeros, zeros - 1, zeros + 1, zeros == 0, zeros == 0, *[zeros.astype(int)] * 2, {}, zeros)
+    moved = loss.per_term(scored._replace(logp=logp.at[0, 0].add(0.001))) != loss.per_term(scored)
+    assert loss.tokenwise == (not moved[0, 1:].any())
+
+
+def test_a_user_s_surrogate_is_not_taken_for_tokenwise():
+    (loss,) = build_method(AlgorithmSettings(loss="agentrl_jax.kernels.losses:ppo"), max_length=6).losses
+    assert not loss.tokenwise
+
+
+def test_a_spent_gradient_gives_up_its_memory_and_none_of_its_values():
+    each, terms = passes(128, **FULL), free_terms(7)
+    weights = jax.device_put(tiny.weights(), each.shardings)
+    spent, fresh = (each.gradient(weights, terms).gradient for _ in range(2))
+    jax.tree.map(np.testing.assert_array_equal, each.gradient(weights, terms, spent=spent).gradient, fresh)
+    assert all(x.is_deleted() for x in spent.values())
 
 
 @pytest.mark.parametrize(
