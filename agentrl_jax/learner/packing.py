@@ -13,6 +13,7 @@ from agentrl_jax.episodes import Turn
 TERMS_PER_NODE = 2  # fixed, so that a row's length alone decides its compiled shape
 _SHORTEST = 64
 _OVERHEAD = 128  # tokens that cost about as much as reading the weights for one more micro-batch
+_CPU_CROWDING = 0.16  # how much more a token costs in the longest row, whose activations outgrow the caches
 
 
 class Rows(NamedTuple):
@@ -37,7 +38,9 @@ def row_length(nodes: int) -> int:
     return max(-(-nodes // step), 1) * step
 
 
-def pack(turns: Sequence[Turn], mask: np.ndarray, *, row_tokens: int, rows: int, longest: int = 0) -> Iterator[Rows]:
+def pack(
+    turns: Sequence[Turn], mask: np.ndarray, *, row_tokens: int, rows: int, longest: int = 0, cpu: bool = False
+) -> Iterator[Rows]:
     """Micro-batches of `rows` rows that hold a term for each true cell of `mask`, [steps, tokens].
 
     A tree too large for a row is split between turns, repeating their ancestors. A turn is never split: one that is
@@ -58,7 +61,7 @@ def pack(turns: Sequence[Turn], mask: np.ndarray, *, row_tokens: int, rows: int,
             for step, known in zip(steps, shared, strict=False)
         ]
         roomy = min(row_length(2 * max((size.length for size in sizes), default=1)), longest)
-        for filled in _balanced(sizes, max(row_tokens, roomy), rows):
+        for filled in _balanced(sizes, max(row_tokens, roomy), rows, cpu):
             length = max(length for length, _ in filled)
             yield _lay_out(
                 [[turn.step for turn in row] for _, row in filled], length, rows, turns, sequences, positions
@@ -75,8 +78,8 @@ class _Size(NamedTuple):
 _Filled = list[tuple[int, list[_Size]]]  # each row's padded length, and its turns
 
 
-def _balanced(turns: list[_Size], row_tokens: int, rows: int) -> list[_Filled]:
-    """Micro-batches, at the row length that pads least. The last is spread evenly over the devices."""
+def _balanced(turns: list[_Size], row_tokens: int, rows: int, cpu: bool) -> list[_Filled]:
+    """Micro-batches, at the row length that costs least. The last is spread evenly over the devices."""
     capacities = sorted({min(row_length(nodes), row_tokens) for nodes in range(1, row_tokens + _SHORTEST, _SHORTEST)})
 
     def dealt(capacity: int) -> list[_Filled]:
@@ -86,8 +89,12 @@ def _balanced(turns: list[_Size], row_tokens: int, rows: int) -> list[_Filled]:
         last = next(x for size in capacities if len(x := _fill(rest, size)) <= rows or size == capacity)
         return [full[start : start + rows] for start in range(0, len(full), rows)] + [last]
 
-    options = (dealt(size) for size in reversed(capacities) if 2 * size > row_tokens and turns)
-    return min(options, key=lambda batches: sum(max(x[0] for x in batch) + _OVERHEAD for batch in batches), default=[])
+    def cost(batch: _Filled) -> float:
+        length = max(length for length, _ in batch)
+        return length * (1 + cpu * _CPU_CROWDING * length / row_tokens) + _OVERHEAD
+
+    options = (dealt(size) for size in reversed(capacities) if 2 * size >= row_tokens and turns)
+    return min(options, key=lambda batches: sum(map(cost, batches)), default=[])
 
 
 def _fill(turns: list[_Size], capacity: int) -> _Filled:

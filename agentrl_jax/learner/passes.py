@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 from agentrl_models import Architecture, Decoder, Weights
-from agentrl_models.sharding import abstract_trained, row_shards, sharding, weight_shardings
+from agentrl_models.sharding import abstract_trained, is_cpu, row_shards, sharding, weight_shardings
 from jax import Array
 
 from agentrl_jax import hosts
@@ -129,7 +129,7 @@ class Passes:
         """Every host has all the turns, so all lay out the same rows, and each gives its devices theirs."""
         lengths = np.array([len(turn.prompt) for turn in terms.turns])
         hosts.check_agreement("which tokens to compute; see `Trainer.once`", mask, lengths)
-        for rows in pack(terms.turns, mask, rows=row_shards(self.mesh), **self.sizes):
+        for rows in pack(terms.turns, mask, rows=row_shards(self.mesh), cpu=is_cpu(self.mesh), **self.sizes):
             candidates = self._place(rows.candidates, None)
             yield rows, self._place(rows._replace(candidates=None))._replace(candidates=candidates)
 

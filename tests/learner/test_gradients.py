@@ -192,5 +192,13 @@ def test_by_default_a_long_prompt_is_computed_once_for_its_group():
     assert [[rows.tokens.shape[1] for rows in each] for each in batches] == [[6144], [4096] * 3, [3584] * 8]
 
 
+@pytest.mark.parametrize(("groups", "reply", "lengths"), [(4, 32, [1024, 1024]), (1, 216, [2048])])
+def test_a_cpu_takes_short_rows_unless_they_repeat_prompts(groups, reply, lengths):
+    turns = [tiny.turn([group] * 256, [index] * reply) for group in range(groups) for index in range(8)]
+    for cpu, expected in (True, lengths), (False, [2048]):
+        batches = pack(turns, np.ones((len(turns), reply), bool), row_tokens=2048, rows=1, cpu=cpu)
+        assert [rows.tokens.shape[1] for rows in batches] == expected
+
+
 def test_there_are_few_row_lengths():
     assert sorted({row_length(n) for n in range(1, 1025)}) == [64, 128, 192, 256, 384, 512, 768, 1024]
