@@ -49,7 +49,7 @@ class Objective(NamedTuple):
     def _scored(self, outputs: Outputs) -> Scored:
         given = {name: x for name, x in self.columns.items() if name != "weights"}
         old_logp = jnp.where(self.on_policy, jax.lax.stop_gradient(outputs.logp), given["old_logp"])
-        return Scored(**given | outputs._asdict() | {"old_logp": old_logp})
+        return Scored(**given, **outputs._asdict())._replace(old_logp=old_logp)
 
 
 def _value(loss: Loss, scored: Scored, weight: Array) -> Array:

@@ -93,16 +93,17 @@ class OutputLayer:
                 d_heads += einsum("rnv,rnh->rvh", d_scores, cut(self._hidden), self._dtype)
             return (outputs, einsum("rnv,vh->rnh", d_scores, self._head, self._dtype)), d_heads
 
-        run = partial(self._by_chunk, one, (self._no_outputs(), jnp.zeros_like(self._hidden)))
-        if d_head is None:
-            return *run(None)[0], None
         rows, candidates = len(self._hidden), self._rows.candidates
-        if rows == 1 and candidates is None:
-            results, d_heads = run(d_head[None])
-            return *results, d_heads[0]
-        # Each row has a gradient of its own, so that the devices add them up once, not for each chunk.
-        results, d_heads = run(constrain(jnp.zeros((rows, *self._head.shape)), self._mesh, "rows", "vocabulary"))
-        return *results, d_head + d_heads.sum(0) if candidates is None else d_head.at[candidates].add(d_heads.sum(0))
+        in_place, start = rows == 1 and candidates is None, None
+        if d_head is not None:
+            # Several rows each have a gradient of their own, so that the devices add them up once, not for each chunk.
+            apart = constrain(jnp.zeros((rows, *self._head.shape), jnp.float32), self._mesh, "rows", "vocabulary")
+            start = d_head[None] if in_place else apart
+        (outputs, d_hidden), d_heads = self._by_chunk(one, (self._no_outputs(), jnp.zeros_like(self._hidden)), start)
+        if d_head is None or in_place:
+            return outputs, d_hidden, None if d_head is None else d_heads[0]
+        found = d_heads.sum(axis=0)
+        return outputs, d_hidden, d_head + found if candidates is None else d_head.at[candidates].add(found)
 
     def _no_outputs(self) -> Outputs:
         return Outputs(*[jnp.zeros(self._hidden.shape[:2], jnp.float32)] * 3)
