@@ -114,7 +114,8 @@ class Passes:
                 teacher = teacher._replace(hidden=self._place(teacher.hidden[at_terms["signals"]["teacher_place"]]))
             batch = placed, self._place(at_terms), teacher, on_policy
             jax.block_until_ready(total)  # the host lays out one micro-batch ahead, and no more
-            total, (losses, counts, logp) = self.accumulate(total or self._zeros(spent), weights, *batch)
+            total = total or self._zeros(spent or self._zeros(None))  # so that the second update compiles nothing
+            total, (losses, counts, logp) = self.accumulate(total, weights, *batch)
             sums.append((losses, counts))
             results.append((rows, [logp]))
             nodes += int(np.count_nonzero(rows.end))

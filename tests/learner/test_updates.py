@@ -8,6 +8,7 @@ import pytest
 from agentrl_models import Decoder
 from agentrl_models.sharding import make_mesh
 
+from agentrl_jax import runtime
 from agentrl_jax.algorithms.objective import build_method
 from agentrl_jax.algorithms.settings import AlgorithmSettings
 from agentrl_jax.learner import optimizer
@@ -104,12 +105,14 @@ def test_the_ratio_s_denominator(old_logp, gap, scale):
 
 
 def test_lengths_within_a_bucket_compile_once():
-    one = learner()
-    update(one, batch())
-    programs = passes().accumulate._cache_size(), optimizer.apply._cache_size()
-    for turns in range(2, 6):
-        update(one, batch(turns))
-    assert (passes().accumulate._cache_size(), optimizer.apply._cache_size()) == programs
+    runtime.configure()
+    one, batches, compiled = learner(), [batch(turns) for turns in range(1, 6)], []
+    for terms in batches:
+        runtime.take_compilations()
+        update(one, terms)
+        compiled.append(runtime.take_compilations()["compilations"])
+    jax.jit(lambda: 1)()
+    assert (compiled[1:], runtime.take_compilations()["compilations"]) == ([0] * 4, 1)
 
 
 def test_the_step_is_optax_s_clipped_adamw():
