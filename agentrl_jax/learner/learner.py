@@ -54,6 +54,10 @@ class Learner:
     def weights(self) -> Weights:
         return self.frozen | self.state.weights
 
+    def free_gradient(self) -> None:
+        """Make room for other work, at the cost of mapping that memory again in the next update."""
+        self._spent = None
+
     def update(
         self,
         terms: Terms,

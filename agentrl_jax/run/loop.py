@@ -150,6 +150,7 @@ class Run:
     def save(self) -> None:
         if self.saved != self.done:
             self.display.status("saving a checkpoint")
+            self.learner.free_gradient()
             checkpoints.save(self.folder, self.done, self.learner.state, self.state, keep=self.config.checkpoint.keep)
             self.saved = self.done
 
