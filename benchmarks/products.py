@@ -1,4 +1,4 @@
-"""What the weights' matrix products cost with nothing else around them: the limit of any trainer on this backend."""
+"""What the weights' matrix products cost with nothing else around them, in the layouts that the decoder uses."""
 
 import json
 import sys

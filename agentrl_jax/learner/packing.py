@@ -13,7 +13,7 @@ from agentrl_jax.episodes import Turn
 TERMS_PER_NODE = 2  # fixed, so that a row's length alone decides its compiled shape
 _SHORTEST = 64
 _OVERHEAD = 128  # tokens that cost about as much as reading the weights for one more micro-batch
-_CPU_CROWDING = 0.16  # how much more a token costs in the longest row, whose activations outgrow the caches
+_CPU_CROWDING = 0.16  # a token's extra cost in the longest row; on a CPU, two rows of 1,024 are as fast as one of 2,048
 
 
 class Rows(NamedTuple):

@@ -56,7 +56,7 @@ class OutputLayer:
         entropy: bool = True,
     ) -> None:
         """`hidden` is from `states`. A teacher too has a hidden state for each term. Without `entropy`, that is 0."""
-        self._hidden, self._rows, self._teacher, self._entropy = hidden, rows, teacher, entropy
+        self._hidden, self._rows, self._entropy = hidden, rows, entropy
         self._temperature, self._dtype, self._mesh = temperature, model.dtype, model.mesh
 
         def whole(head: Array) -> Array:
@@ -64,7 +64,8 @@ class OutputLayer:
             head = head if rows.candidates is None else head[rows.candidates]
             return constrain(head.astype(model.dtype), model.mesh, "vocabulary")
 
-        self._head, self._teacher_head = whole(model.head), whole(teacher.head) if teacher else None
+        self._head = whole(model.head)
+        self._teacher = teacher._replace(head=whole(teacher.head)) if teacher else None
         self._size = chunk_size(hidden.shape[1], len(self._head))
 
     def forward(self) -> Outputs:
@@ -93,15 +94,20 @@ class OutputLayer:
                 d_heads += einsum("rnv,rnh->rvh", d_scores, cut(self._hidden), self._dtype)
             return (outputs, einsum("rnv,vh->rnh", d_scores, self._head, self._dtype)), d_heads
 
+        def run(d_heads: Array | None) -> tuple[Outputs, Array, Any]:
+            results = self._no_outputs(), jnp.zeros_like(self._hidden)
+            (outputs, d_hidden), d_heads = self._by_chunk(one, results, d_heads)
+            return outputs, d_hidden, d_heads
+
+        if d_head is None:
+            return run(None)
         rows, candidates = len(self._hidden), self._rows.candidates
-        in_place, start = rows == 1 and candidates is None, None
-        if d_head is not None:
-            # Several rows each have a gradient of their own, so that the devices add them up once, not for each chunk.
-            apart = constrain(jnp.zeros((rows, *self._head.shape), jnp.float32), self._mesh, "rows", "vocabulary")
-            start = d_head[None] if in_place else apart
-        (outputs, d_hidden), d_heads = self._by_chunk(one, (self._no_outputs(), jnp.zeros_like(self._hidden)), start)
-        if d_head is None or in_place:
-            return outputs, d_hidden, None if d_head is None else d_heads[0]
+        if rows == 1 and candidates is None:
+            outputs, d_hidden, d_heads = run(d_head[None])
+            return outputs, d_hidden, d_heads[0]
+        # Each row has a gradient of its own, so that the devices add them up once, not for each chunk.
+        apart = constrain(jnp.zeros((rows, *self._head.shape), jnp.float32), self._mesh, "rows", "vocabulary")
+        outputs, d_hidden, d_heads = run(apart)
         found = d_heads.sum(axis=0)
         return outputs, d_hidden, d_head + found if candidates is None else d_head.at[candidates].add(found)
 
@@ -128,7 +134,7 @@ class OutputLayer:
         entropy = entropy if self._entropy else jnp.zeros_like(entropy)
         chosen = jnp.take_along_axis(scores, target[..., None], axis=-1)[..., 0] - normaliser
         logp, teacher, divergence = scores - normaliser[..., None], None, jnp.zeros_like(entropy)
-        if self._teacher and self._teacher_head is not None:
-            teacher, _ = distribution(cut(self._teacher.hidden), self._teacher_head, *options)
+        if self._teacher:
+            teacher, _ = distribution(cut(self._teacher.hidden), self._teacher.head, *options)
             divergence = distill(logp, teacher, jnp.ones(entropy.shape, bool))
         return Outputs(*(jnp.where(mask, x, 0) for x in (chosen, entropy, divergence))), logp, teacher
