@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from agentrl_models import Architecture
 from agentrl_models.numerics import linear
 
+from agentrl_jax import runtime
 from benchmarks.measuring import measure
 
 
@@ -62,5 +63,6 @@ def _decode_seconds(a: Architecture, replies: int, dtype: str) -> float:
 
 
 if __name__ == "__main__":
+    runtime.tune(runtime.this_machine().platform)
     architecture = Architecture.from_huggingface(json.loads(Path(sys.argv[1], "config.json").read_text()))
     print(json.dumps(Products(_rate(sys.argv[3]), _decode_seconds(architecture, int(sys.argv[2]), sys.argv[3]))))

@@ -10,7 +10,7 @@ from agentrl_jax.algorithms.objective import build_method
 from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.packing import TERMS_PER_NODE, Rows
 from agentrl_jax.learner.passes import Passes
-from agentrl_jax.sampler import compute
+from agentrl_jax.sampler import attending, compute
 
 
 def architecture(config):
@@ -51,8 +51,8 @@ def sampler(config, mesh):
     def array(size, dtype=np.int32):
         return jax.ShapeDtypeStruct((size,), dtype, sharding=sharding(mesh))
 
-    work = compute.Work(*[array(config.sampler.batch_tokens)] * 3, *[array(slots)] * 3)
-    tiling = compute.tiling(compute.Work(*(np.zeros(x.shape, int) for x in work)), cpu=False)
+    work = compute.Work(*[array(count := config.sampler.batch_tokens)] * 3, *[array(slots)] * 3)
+    tiling = attending.choose(np.zeros(2048, int), np.full(2048, count), count, "xla")
     draws = array(compute.MOST_DRAWS), array(compute.MOST_DRAWS, np.float32)
     draw = jax.jit(lambda *args: compute.draw(*args, None, None, None, 1.0, dtype=dtype, greedy=False))
     return [

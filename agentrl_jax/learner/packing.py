@@ -12,7 +12,7 @@ from agentrl_jax.episodes import Turn
 
 TERMS_PER_NODE = 2  # fixed, so that a row's length alone decides its compiled shape
 _SHORTEST = 64
-_OVERHEAD = 128  # tokens that cost about as much as reading the weights for one more micro-batch
+_OVERHEAD, _CPU_OVERHEAD = 1024, 128  # tokens that take about as long as one more micro-batch
 _CPU_CROWDING = 0.16  # a token's extra cost in the longest row; on a CPU, two rows of 1,024 are as fast as one of 2,048
 
 
@@ -91,7 +91,7 @@ def _balanced(turns: list[_Size], row_tokens: int, rows: int, cpu: bool) -> list
 
     def cost(batch: _Filled) -> float:
         length = max(length for length, _ in batch)
-        return length * (1 + cpu * _CPU_CROWDING * length / row_tokens) + _OVERHEAD
+        return length * (1 + _CPU_CROWDING * length / row_tokens) + _CPU_OVERHEAD if cpu else length + _OVERHEAD
 
     options = (dealt(size) for size in reversed(capacities) if 2 * size >= row_tokens and turns)
     return min(options, key=lambda batches: sum(map(cost, batches)), default=[])

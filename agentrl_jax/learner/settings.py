@@ -18,7 +18,7 @@ class LearnerSettings(Settings):
     epochs: PositiveInt = 1
     """Passes over each batch."""
     row_tokens: Annotated[int, Field(ge=16)] | None = None
-    """Distinct tokens that a device computes at once; see [memory](training.md#memory). The gradient is the same."""
+    """Distinct tokens that a device computes at once; see [sizes](training.md#sizes). The gradient is the same."""
     old_logp: Literal["auto", "sampler", "recompute"] = "auto"
     """The ratio's denominator. See [updates](training.md#updates)."""
 

@@ -19,7 +19,7 @@ from agentrl_jax.errors import RunError, Stopped
 from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.learner import Learner
 from agentrl_jax.learner.passes import Passes
-from agentrl_jax.run import checkpoints, policy, tasks
+from agentrl_jax.run import checkpoints, policy, sizing, tasks
 from agentrl_jax.run.display import Display
 from agentrl_jax.run.folder import Metrics, RunFolder
 from agentrl_jax.run.metrics import Alarms, health, outcomes, speeds
@@ -45,7 +45,7 @@ def train(checked: Checked, display: Display) -> Result:
     display.say(f"Training {config.model.name} on {config.env.name} with {config.algorithm.name}{loss}.")
     display.status(f"loading {config.model.name}")
     base = folder.local_model() if hosts.first(folder.check, config) else locate(config.model.name, weights=False)
-    policy.learner_mesh(config, read_architecture(base))
+    policy.learner_mesh(config, architecture := read_architecture(base))
     check_models(config, recipe)
     with ExitStack() as stack:
         hosts.first(stack.enter_context, folder.claimed(display.say))
@@ -56,9 +56,10 @@ def train(checked: Checked, display: Display) -> Result:
         if done == config.iterations and (not checked.held_out or "eval/success" in folder.metrics()[done - 1]):
             display.say(f"{folder.path} holds this run, finished. If you have edited its code, give another run_dir.")
             return Result(folder, folder.metrics(), folder.episodes(done))
+        config = sizing.for_these_devices(config, architecture, layout, rows=not recipe.models)
         playing = Playing(config, layout, folder.local_model(), display, branches=RESTORING in recipe.needs)
         with closing(playing):
-            examples = Run(checked, folder, playing, display, resume=done > 0).finish()
+            examples = Run(checked._replace(config=config), folder, playing, display, resume=done > 0).finish()
         return Result(folder, folder.metrics(), examples)
 
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 from agentrl_models import Architecture, ModelError
 from agentrl_models.huggingface import locate, read_architecture
 from agentrl_models.published import CONFIGS
-from agentrl_models.sharding import abstract_mesh, check_fit
+from agentrl_models.sharding import AnyMesh, abstract_mesh, check_fit
 
 from agentrl_jax.errors import RunError, nearest
-from agentrl_jax.run import memory
+from agentrl_jax.run import memory, sizing
 from agentrl_jax.run.display import Display
 from agentrl_jax.run.layout import Layout, lay_out
 from agentrl_jax.run.schema import Config
@@ -75,33 +75,32 @@ def plan(config: Config) -> Plan:
     devices = settings.device_count(None if layout.placement == "ray" else len(layout.sampler.chips))
     if chip and layout.placement != "ray" and devices > len(layout.sampler.chips):
         raise RunError(f"sampler.devices={devices}, but the sampler has {len(layout.sampler.chips)} chips")
-    learners, parts = hosts.count * (len(layout.learner.chips) or hosts.chips), {}
+    learners = hosts.count * (len(layout.learner.chips) or hosts.chips)
+    meshes: dict[str, AnyMesh] = {}
     axes: Any
-    for part, estimate, count, axes in [
-        ("learner", memory.learner, learners, config.mesh),
-        ("sampler", memory.sampler, devices, settings),
-    ]:
+    for part, count, axes in [("learner", learners, config.mesh), ("sampler", devices, settings)]:
         try:
             check_fit(architecture, fsdp=axes.fsdp, tensor=axes.tensor)
-            mesh = abstract_mesh(count, fsdp=axes.fsdp, tensor=axes.tensor, kind=kind)
+            meshes[part] = abstract_mesh(count, fsdp=axes.fsdp, tensor=axes.tensor, kind=kind)
         except ModelError as error:
             raise RunError(f"the {part}'s mesh does not fit: {error}") from None
-        parts[part] = estimate(config, architecture, mesh)
+    shares = {"learner": layout.learner.share} | (
+        {} if layout.placement == "ray" else {"sampler": layout.sampler.share}
+    )
+    rooms = {part: chip.gib * _GIB * min(share, _USABLE) for part, share in shares.items() if chip}
+    config = sizing.fitted(config, architecture, layout, meshes, rooms)
+    parts = {part: memory.ESTIMATES[part](config, architecture, mesh) for part, mesh in meshes.items()}
     data = learners // (config.mesh.fsdp * config.mesh.tensor)
     lines = [
         f"{config.model.name} on {hosts.count} x {hosts.chips} {name or 'devices'}",
         f"Learner: a mesh of data={data}, fsdp={config.mesh.fsdp}, tensor={config.mesh.tensor}",
         f"Sampler: {_placement(config, layout)}",
         f"Each sampler: engines={devices // size}, fsdp={settings.fsdp}, tensor={settings.tensor}",
+        sizing.described(config, architecture),
     ]
-
-    def room(share: float) -> float | None:
-        return chip and chip.gib * _GIB * min(share, _USABLE)
-
     if layout.placement == "inline":
-        return Plan(lines, [Use(parts, room(1))])
-    rooms = room(layout.learner.share), None if layout.placement == "ray" else room(layout.sampler.share)
-    return Plan(lines, [Use({part: parts[part]}, limit) for part, limit in zip(parts, rooms, strict=True)])
+        return Plan(lines, [Use(parts, rooms.get("learner"))])
+    return Plan(lines, [Use({part: parts[part]}, rooms.get(part)) for part in parts])
 
 
 def show(plan: Plan, display: Display) -> None:

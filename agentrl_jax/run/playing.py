@@ -60,15 +60,14 @@ class Playing:
             self._sampler = Ahead(self._sampler)
 
     def set_weights(self, weights: Weights, version: int) -> None:
-        settings, dtype, tensors = self._config.sampler, self._config.model.dtype, self.architecture.tensors()
+        settings, dtype = self._config.sampler, self._config.model.dtype
         if jax.process_count() > 1:
             shape = {"fsdp": settings.fsdp, "tensor": settings.tensor}
             if not self._inline:  # they only pass through these devices
                 shape = {"fsdp": math.gcd(jax.local_device_count(), self.architecture.hidden), "tensor": 1}
             weights = host_copy(self.architecture, weights, dtype, **shape)
         if isinstance(self._sampler, Ahead):  # the next update overwrites the learner's
-            copies: dict = {name: to_host(x, tensors[name].held_as(dtype)) for name, x in weights.items()}
-            weights = copies
+            weights = to_host(weights, self.architecture, dtype)
         self._sampler.set_weights(weights, version)
 
     def begin(self, iteration: int, jobs: Sequence[Job]) -> None:

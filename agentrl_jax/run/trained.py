@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from agentrl_jax.episodes import Episode
 from agentrl_jax.errors import RunError
-from agentrl_jax.run import checkpoints, policy, tasks
+from agentrl_jax.run import checkpoints, policy, sizing, tasks
 from agentrl_jax.run.display import Display
 from agentrl_jax.run.folder import RunFolder
 from agentrl_jax.run.playing import Playing
@@ -62,6 +62,7 @@ def evaluate(
         jobs = tasks.held_out_jobs(config, environment)
     display.status("loading the model")
     files = folder.local_model() if folder else locate(config.model.name, weights=False)
+    config = sizing.for_these_devices(config, read_architecture(files), layout)
     with closing(Playing(config, layout, files, display)) as playing:
         where = playing.architecture, policy.learner_mesh(config, playing.architecture)
         playing.set_weights(

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from agentrl_models import Architecture, Decoder, Weights
-from agentrl_models.attention import Tiling, attend, cache_sized, live_tiles, plan_tiles
+from agentrl_models.attention import Tiling
 from agentrl_models.output import logits, normaliser_and_entropy
 from agentrl_models.sharding import AnyMesh, sharding
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-KEY_BLOCK, MOST_DRAWS = 64, 128
-ROUND_KEYS, ROUND_PAIRS = 1 << 17, 1 << 21  # the most that an accelerator gathers, and scores, at once
-_READING = 8  # queries that cost as much as gathering their tile's keys
+from agentrl_jax.sampler import attending
+from agentrl_jax.sampler.attending import KEY_BLOCK, Gathering
+
+MOST_DRAWS = 128
 
 
 class Memory(NamedTuple):
@@ -42,53 +43,23 @@ def abstract_memory(architecture: Architecture, slots: int, dtype: str, mesh: An
     return Memory((half, half), hidden)
 
 
-def tiling(work: Work, cpu: bool) -> Tiling:
-    """One of a few, since each is compiled. A tile's queries read its keys once, but each scores them all."""
-    count = len(work.tokens)
-    if not cpu:
-        return _in_one_round(work)
-    queries = min(max(count // 8, 4), 64)
-    keys, pairs = np.count_nonzero(work.end), int((work.end - work.first).sum())
-    if count >= 256 and pairs > 2048 * count:  # a long prompt
-        return cache_sized(256, 256)
-    return cache_sized(1 if pairs < 1.25 * keys else queries, KEY_BLOCK)
-
-
-def _in_one_round(work: Work) -> Tiling:
-    """If they fit. A GPU waits for the host at each turn of a loop whose length it does not know."""
-    count, seen = len(work.tokens), -(-np.count_nonzero(work.end) // KEY_BLOCK) * KEY_BLOCK
-    shapes = (Tiling(queries, KEY_BLOCK, 0) for queries in (4, 64) if queries <= count)
-    needs = {shape: int(live_tiles(work.first[:seen], work.end[:seen], count, shape).sum()) for shape in shapes}
-    shape = min(needs, key=lambda shape: needs[shape] * (shape.queries + _READING))
-    most = min(ROUND_PAIRS // shape.queries, ROUND_KEYS) // KEY_BLOCK
-    width = max(1 << (needs[shape] - 1).bit_length(), most // 16)
-    return shape._replace(width=min(width, most), once=width <= most)
-
-
 @cache
 def forward_program(architecture: Architecture, dtype: str, mesh: AnyMesh) -> Any:
-    """`(weights, memory, work, tiling) -> memory`, which stays where it was."""
+    """`(weights, memory, work, shape of attention) -> memory`, which stays where it was."""
     places = jax.tree.map(lambda x: x.sharding, abstract_memory(architecture, KEY_BLOCK, dtype, mesh))
     return jax.jit(partial(_forward, architecture, dtype), donate_argnums=1, static_argnums=3, out_shardings=places)
 
 
 def _forward(
-    architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work, tiling: Tiling
+    architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work, shape: Tiling | Gathering
 ) -> Memory:
-    slots, keys = len(work.keys), work.keys.reshape(-1, tiling.keys)
-    tiles = plan_tiles(jnp.asarray(work.first), jnp.asarray(work.end), len(work.tokens), tiling)
-    # A CPU multiplies a transposed operand in float32, which is faster only for few queries.
-    layout = "nkhd" if tiling.queries >= 32 else "nhkd"
+    slots, (keys, first, end) = len(work.keys), map(jnp.asarray, (work.keys, work.first, work.end))
+    attend = attending.attention(keys, first, end, len(work.tokens), shape, architecture, dtype)
 
     def attention(q: Array, k: Array, v: Array, layer: Array, kv: tuple) -> tuple[Array, tuple]:
         places = jnp.where(work.slots < slots, layer * slots + work.slots, len(kv[0]))
         kv = tuple(x.at[places].set(new.astype(dtype), mode="drop") for x, new in zip(kv, (k, v), strict=True))
-
-        def fetch(blocks: Array) -> Any:
-            found = [x[layer * slots + keys[blocks]] for x in kv]
-            return found if layout == "nkhd" else [x.swapaxes(1, 2) for x in found]
-
-        return attend(q, fetch, layout, tiles, architecture.kv_heads, dtype)[0], kv
+        return attend(q, lambda wanted: [x[layer * slots + wanted] for x in kv]), kv
 
     model = Decoder(architecture, weights, dtype=dtype)
     hidden, kv = model.transform(jnp.asarray(work.tokens), jnp.asarray(work.positions), attention, memory.kv)

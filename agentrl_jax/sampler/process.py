@@ -18,7 +18,7 @@ from agentrl_jax.requests import Request
 from agentrl_jax.sampler.interface import Progress, Rollouts
 from agentrl_jax.sampler.restarting import Restarting, SamplerLost
 from agentrl_jax.sampler.settings import Setup
-from agentrl_jax.sampler.transfer import to_host
+from agentrl_jax.sampler.transfer import write
 from agentrl_jax.terms import Weights
 
 _ALIGNMENT = 4096  # aligned arrays reach a CPU device without a copy
@@ -72,8 +72,7 @@ class ProcessSampler(Restarting):
         self._child.close(grace=10 * self._idle)  # to close its environments
 
     def _keep(self, weights: Weights) -> None:
-        for name, view in self._weights.items():
-            to_host(weights[name], view.dtype, view)
+        write(weights, self._weights)
 
     def _play(
         self, version: int | None, requests: Sequence[Request], temperature: float, progress: Progress

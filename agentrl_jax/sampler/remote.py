@@ -97,8 +97,7 @@ class RaySamplers:
         self._actors = [_ActorSampler(each, files) for _ in range(count)]
 
     def set_weights(self, weights: Weights, version: int) -> None:
-        tensors, dtype = self._setup.architecture().tensors(), self._setup.dtype
-        stored = ray.put({name: to_host(x, tensors[name].held_as(dtype)) for name, x in weights.items()})
+        stored = ray.put(to_host(weights, self._setup.architecture(), self._setup.dtype))
         for actor in self._actors:
             actor.set_weights(stored, version)
 

@@ -58,7 +58,7 @@ class InlineSampler:
         self._setup, settings, limit = setup, setup.sampler, setup.context_limit()
         self._player = Player(setup, Codec(Path(setup.model_folder)), limit)
         slots = settings.slots(setup.rollout.tasks * setup.rollout.group_size, limit)
-        sizes = {"cache_tokens": slots, "batch_tokens": settings.batch_tokens}
+        sizes = {"cache_tokens": slots, "batch_tokens": settings.pass_tokens}
         meshes = _meshes(settings)
         self._engines = [Engine(setup.architecture(), setup.dtype, mesh, **sizes) for mesh in meshes]
         if setup.lora.rank:

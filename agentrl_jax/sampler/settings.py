@@ -154,10 +154,10 @@ class SamplerSettings(Settings):
     """Chips over which an engine splits heads, MLP, vocabulary and KV cache."""
     memory_share: Annotated[float, Field(ge=0.01, le=0.8)] = 0.25
     """The sampler's share of a lone GPU's memory. The learner gets 0.9 less this."""
-    cache_tokens: PositiveInt = 32768
-    """Most tokens whose keys and values an engine keeps; at least `rollout.max_context` are."""
-    batch_tokens: Annotated[int, Field(ge=8)] = 512
-    """Most tokens in one forward pass."""
+    cache_tokens: PositiveInt | None = None
+    """Most tokens whose keys and values an engine keeps; see [sizes](training.md#sizes)."""
+    batch_tokens: Annotated[int, Field(ge=8)] | None = None
+    """Most tokens in one forward pass; see [sizes](training.md#sizes)."""
     max_episodes: PositiveInt = 256
     """Most episodes in play at once, each with an environment of its own. Workers limit them too."""
     timeout: PositiveFloat = 600
@@ -173,9 +173,13 @@ class SamplerSettings(Settings):
 
     def slots(self, episodes: int, context: int) -> int:
         """An engine's cache: one context at least, and no more than the episodes could fill."""
-        tokens = max(min(self.cache_tokens, episodes * context), context)
+        tokens = max(min(self.cache_tokens or 32768, episodes * context), context)
         step = min(max(1 << tokens.bit_length() >> 3, 64), 1024)  # so that it divides into whole rounds of tiles
         return -(-tokens // step) * step
+
+    @property
+    def pass_tokens(self) -> int:
+        return self.batch_tokens or 512
 
     def device_count(self, accelerators: int | None) -> int:
         """How many devices it uses of those that it sees. On a CPU, more engines would only share the same cores."""

@@ -15,6 +15,7 @@ def _answer(pipe: Connection, weights_descriptor: int) -> None:
     from agentrl_jax import runtime
     from agentrl_jax.sampler.process import shared_weights
     from agentrl_jax.sampler.runner import InlineSampler
+    from agentrl_jax.sampler.transfer import lock_pages
 
     setup = pipe.recv()
     runtime.configure()
@@ -28,6 +29,7 @@ def _answer(pipe: Connection, weights_descriptor: int) -> None:
             pipe.send(("progress", done))
 
     with contextlib.closing(InlineSampler(setup)) as sampler:
+        lock_pages(weights.values())
         pipe.send(("done", True))
         while True:
             version, requests, temperature = pipe.recv()

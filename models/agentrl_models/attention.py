@@ -28,7 +28,6 @@ class Tiling(NamedTuple):
     queries: int  # in a tile
     keys: int
     width: int  # tiles in a round
-    once: bool = False  # a round holds every live tile, so there is no loop
 
 
 class Tiles(NamedTuple):
@@ -58,7 +57,7 @@ def live_tiles(first: Any, end: Any, queries: int, tiling: Tiling) -> Any:
 def plan_tiles(first: Array, end: Array, queries: int, tiling: Tiling) -> Tiles:
     live = live_tiles(first, end, queries, tiling)
     width = min(tiling.width, live.size)
-    order = jnp.flatnonzero(live, size=width if tiling.once else -(-live.size // width) * width, fill_value=live.size)
+    order = jnp.flatnonzero(live, size=-(-live.size // width) * width, fill_value=live.size)
     return Tiles(first.reshape(-1, tiling.keys), end.reshape(-1, tiling.keys), live, order.reshape(-1, width))
 
 

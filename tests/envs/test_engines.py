@@ -198,9 +198,13 @@ TINY = (
     "rollout.max_context=8192 sampler.cache_tokens=8192 sampler.batch_tokens=256 sampler.placement=inline "
     "checkpoint.every=0 algorithm.entropy=0.001 learner.row_tokens=2048 model.dtype=float32"
 )
+# These differ from `alfworld` and `webshop` only as search-qa's two variants do from theirs.
+LONG = {f"{env}-{model}" for env in ("alfworld", "webshop") for model in ("7b", "qwen3")}
 
 
-@pytest.mark.parametrize("preset", [*ANY_HARDWARE, *PRESET_OF])
+@pytest.mark.parametrize(
+    "preset", [pytest.param(x, marks=[pytest.mark.long] * (x in LONG)) for x in (*ANY_HARDWARE, *PRESET_OF)]
+)
 def test_every_preset_and_engine_trains_a_tiny_model(arguments, tiny_model, tmp_path, one_device, preset):
     source, words = PRESET_OF.get(preset, preset), [f"env.name={preset}"] * (preset in PRESET_OF)
     name = read_config(source, words).env.name

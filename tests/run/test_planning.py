@@ -5,12 +5,13 @@ import pytest
 from agentrl_models.sharding import abstract_mesh, make_mesh
 
 from agentrl_jax.errors import RunError
-from agentrl_jax.run import memory
+from agentrl_jax.run import loop, memory, sizing
 from agentrl_jax.run.config import PRESETS, read_config, resolve
 from agentrl_jax.run.layout import lay_out
 from agentrl_jax.runtime import Machine
 from tests import programs
 from tests.commands import invoke
+from tests.runs import run_here
 
 
 def layout(platform, chips, words="", opened=False):
@@ -60,6 +61,39 @@ def test_each_hardware_preset_fits_its_chips(preset):
 def test_what_cannot_work_is_refused(words, cause):
     result = invoke("plan", *words.split())
     assert (result.exit_code, cause in result.stderr) == (1, True), result.stderr
+
+
+OPEN = "learner.row_tokens=null sampler.batch_tokens=null sampler.cache_tokens=null "
+
+
+@pytest.mark.parametrize(
+    ("words", "sizes"),
+    [
+        ("", (2048, 512, 32768)),
+        ("--chip h200", (16384, 4096, 327680)),
+        ("--chip h100", (8192, 4096, 262144)),
+        ("--chip h100 learner.row_tokens=512 sampler.cache_tokens=8192", (512, 4096, 8192)),
+        ("--chip h100 sampler.placement=ray", (8192, 512, 32768)),
+        ("--chip a100-40 sampler.placement=inline", (2048, 512, 32768)),
+    ],
+)
+def test_sizes_that_are_left_open_grow_into_a_chip_s_free_memory(words, sizes):
+    result = invoke("plan", "alfworld", *(OPEN + words).split())
+    assert "Tokens: {} in a row, {} in a pass, {} in".format(*sizes) in result.stdout
+    assert result.exit_code == 0
+
+
+def test_a_run_fits_its_sizes_to_the_device_and_stores_them_open(monkeypatch, tiny_model, tmp_path, one_device):
+    seen, start = [], loop.Playing
+    monkeypatch.setattr(sizing, "_usable_bytes", lambda: 2**33)
+    monkeypatch.setattr(
+        loop, "Playing", lambda config, *args, **more: seen.append(config) or start(config, *args, **more)
+    )
+    words = f"{OPEN} model.name={tiny_model} run_dir={tmp_path} iterations=1 eval.every=0 sampler.placement=inline"
+    result = run_here("quickstart", [*words.split(), "rollout.tasks=1", "rollout.max_turns=1", "model.dtype=float32"])
+    assert (seen[0].learner.row_tokens, seen[0].sampler.batch_tokens) == (16384, 4096)
+    assert result.metrics[0]["sampler/logp_gap"] < 1e-4
+    assert read_config(str(result.folder.config_file)).learner.row_tokens is None
 
 
 def test_adapters_make_a_larger_model_fit():

@@ -11,7 +11,7 @@ from agentrl_models.sharding import make_mesh
 
 from agentrl_jax.learner.passes import Passes
 from agentrl_jax.requests import Branch
-from agentrl_jax.sampler import compute, engine
+from agentrl_jax.sampler import attending, compute
 from agentrl_jax.sampler.process import ProcessSampler
 from agentrl_jax.sampler.reply import Reply
 from agentrl_jax.sampler.runner import InlineSampler
@@ -90,9 +90,9 @@ def test_a_small_cache_and_few_lanes_give_the_same_episodes(start):
 @pytest.mark.parametrize("cache_tokens", [1, 1024])
 def test_an_accelerator_s_strides_give_the_episodes_of_single_steps(start, monkeypatch, cache_tokens, temperature):
     options = {"args": {"turns": 3}, "prompt": {"stop": ["a", "o"]}, "max_new_tokens": 24, "max_context": 256}
-    monkeypatch.setattr(engine, "is_cpu", lambda mesh: True)
+    monkeypatch.setattr(attending, "kernel_for", lambda *_: "tiles")
     single = start(**options).play(JOBS, temperature)
-    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)
+    monkeypatch.setattr(attending, "kernel_for", lambda *_: "xla")
     strides = start(**options, sampler={"cache_tokens": cache_tokens}).play(JOBS, temperature)
     assert computed(strides) > computed(single) and len({len(turn.reply) for turn in turns_of(single)}) > 2
     assert [turn.reply.tolist() for turn in turns_of(strides)] == [turn.reply.tolist() for turn in turns_of(single)]
@@ -114,17 +114,6 @@ def test_a_long_prompt_s_larger_tiles_give_the_same_log_probs(start):
     sampler = start(args={"turns": 1, "text": "door " * 2500}, sampler={"batch_tokens": 256}, max_context=4096)
     rollouts = sampler.play(JOBS[:1], 1.0)
     assert len(turns_of(rollouts)[0].prompt) > 2500 and largest_gap(rollouts) < 1e-4
-
-
-@pytest.mark.parametrize(("most", "once"), [(1 << 17, {True}), (256, {True, False})])
-def test_an_accelerator_attends_in_one_round_where_that_fits(start, monkeypatch, most, once):
-    chosen, tiling = [], compute.tiling
-    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)
-    monkeypatch.setattr(compute, "ROUND_KEYS", most)
-    monkeypatch.setattr(compute, "tiling", lambda *args: chosen.append(tiling(*args)) or chosen[-1])
-    sampler = start(args={"turns": 1, "text": "door " * 300}, sampler={"batch_tokens": 128}, max_context=512)
-    assert largest_gap(sampler.play(JOBS[:2], 1.0)) < 1e-4
-    assert {x.once for x in chosen} == once and {x.queries for x in chosen} == {4, 64}
 
 
 def test_the_cache_does_not_outlive_the_weights(start):
@@ -248,7 +237,7 @@ def test_a_branch_can_be_held_to_an_action_and_keeps_the_policy_s_log_probs(star
 @pytest.mark.parametrize("shape", [{"devices": 2}, {"devices": 8, "fsdp": 2, "tensor": 2}], ids=str)
 def test_several_engines_and_a_mesh_play_the_episodes_of_one_device(start, monkeypatch, shape):
     alone = start().play(JOBS, 1.0)
-    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)  # as accelerators would, in strides
+    monkeypatch.setattr(attending, "kernel_for", lambda *_: "xla")  # as accelerators would, in strides
     spread = (sampler := start(sampler=shape)).play(JOBS, 1.0)
     assert [turn.reply.tolist() for turn in turns_of(spread)] == [turn.reply.tolist() for turn in turns_of(alone)]
     assert largest_gap(spread) < 1e-4
