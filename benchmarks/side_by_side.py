@@ -8,8 +8,10 @@ from pathlib import Path
 from statistics import median
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import typer
 from agentrl_models import Architecture
+from agentrl_models.forest import merge
 
 from agentrl_jax.run.folder import Metrics, RunFolder
 from benchmarks import products, random_model
@@ -84,7 +86,7 @@ def peer(python: str, script: str, model: Path, name: str, iterations: int, sett
 def against_the_limit(a: Architecture, work: Workload, result: Result, best: Products) -> tuple[list[float], float]:
     """Prefill's, decode's and the update's shares of the rate, and the seconds of an iteration's products alone.
 
-    Only the weights' products count: no attention, padding or repeated prefix.
+    Padding and repeated prefixes never count. Attention's products count for the seconds, but not for the shares.
     """
     layers = 2 * a.layers * a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp)
     head, tokens = 2 * a.hidden * a.vocabulary, result.steady("sampler/computed_tokens")
@@ -95,8 +97,15 @@ def against_the_limit(a: Architecture, work: Workload, result: Result, best: Pro
         (layers + head) * result.steady("speed/decode_tokens_per_s"),
         update / result.steady("time/update"),
     ]
-    alone = (layers * (tokens - replies * passes) + update) / best.rate + passes * best.decode_seconds
+    attention = (1 + 3) * 4 * a.layers * a.heads * a.head_dim * visible_pairs(work)  # the sampler's and the update's
+    alone = (layers * (tokens - replies * passes) + update + attention) / best.rate + passes * best.decode_seconds
     return [rate / best.rate for rate in rates], alone
+
+
+def visible_pairs(work: Workload) -> int:
+    """Of a distinct token and one that it attends to."""
+    rows = workloads.play(work, lambda prompts: [[index] * work.reply for index in range(len(prompts))])
+    return int((merge([np.array(row.prompt + row.completion[:-1]) for row in rows]).depth + 1).sum())
 
 
 def main(
