@@ -12,6 +12,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tqdm import tqdm
+
 from agentrl_envs.concurrency import in_thread
 
 
@@ -80,6 +82,7 @@ def run_child(serve: Callable[[Connection], None]) -> None:
 
     threading.Thread(target=end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # code that reads standard input must not hang
+    tqdm.set_lock(threading.RLock())  # its own is a named semaphore, which would outlive a process that is killed
     pipe = Connection(int(sys.argv[1]))
     with contextlib.suppress(EOFError, ConnectionError):
         sys.path[:] = pipe.recv()
