@@ -27,7 +27,7 @@ from agentrl_jax.run.config import read_config
 from agentrl_jax.run.folder import RunFolder
 from agentrl_jax.run.metrics import health
 from agentrl_jax.run.schema import Config
-from agentrl_jax.sampler import attending, compute
+from agentrl_jax.sampler import compute, engine
 from agentrl_jax.sampler.codec import Codec
 from agentrl_jax.sampler.runner import InlineSampler
 from benchmarks.measuring import Stopwatch, row, timed
@@ -89,7 +89,7 @@ def play(config: Config, model: Path, pass_seconds: float) -> tuple[list[Episode
     }
     with (
         patch.multiple(compute, **stand_ins),
-        patch.object(attending, "kernel_for", return_value="cudnn"),
+        patch.object(engine, "is_cpu", return_value=False),
         closing(InlineSampler(playing.setup(config, model))) as sampler,
     ):
         sampler.set_weights({"embed": np.zeros((1, 1))}, 0)

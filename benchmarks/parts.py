@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from agentrl_models import Architecture, Decoder, Weights
 from agentrl_models.published import CONFIGS
-from agentrl_models.sharding import abstract_weights, make_mesh
+from agentrl_models.sharding import abstract_weights, is_cpu, make_mesh
 
 from agentrl_jax import runtime
 from agentrl_jax.algorithms.objective import build_method
@@ -49,14 +49,14 @@ def forward(a: Architecture, prompts: int, group: int, length: int, written: int
     for path in paths:
         cache.computed[path[:-1]] = written > 0
     work, program = inputs.next_pass(cache, paths, prompts * length), compute.forward_program(a, DTYPE, mesh)
-    shape = attending.choose(work.first, work.end, len(work.tokens), attending.kernel_for(a, DTYPE, mesh))
+    tiling = attending.choose(work.first, work.end, len(work.tokens), is_cpu(mesh))
     empty = compute.abstract_memory(a, cache.slots, DTYPE, mesh)
     memory = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), empty)
     weights, placed = _weights(a, DTYPE), jax.device_put(work)
 
     def run() -> Any:
         nonlocal memory
-        return (memory := program(weights, memory, placed, shape))
+        return (memory := program(weights, memory, placed, tiling))
 
     return run
 

@@ -52,7 +52,7 @@ def sampler(config, mesh):
         return jax.ShapeDtypeStruct((size,), dtype, sharding=sharding(mesh))
 
     work = compute.Work(*[array(count := config.sampler.batch_tokens)] * 3, *[array(slots)] * 3)
-    tiling = attending.choose(np.zeros(2048, int), np.full(2048, count), count, "xla")
+    tiling = attending.choose(np.zeros(2048, int), np.full(2048, count), count, cpu=False)
     draws = array(compute.MOST_DRAWS), array(compute.MOST_DRAWS, np.float32)
     draw = jax.jit(lambda *args: compute.draw(*args, None, None, None, 1.0, dtype=dtype, greedy=False))
     return [

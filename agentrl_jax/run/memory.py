@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from agentrl_models import Architecture
-from agentrl_models.sharding import AnyMesh, abstract_trained, abstract_weights, is_tpu, row_shards
+from agentrl_models.sharding import AnyMesh, abstract_trained, abstract_weights, is_cpu, is_tpu, row_shards
 
 from agentrl_jax.learner.packing import TERMS_PER_NODE, row_length
 from agentrl_jax.learner.scoring import chunk_size
 from agentrl_jax.run.schema import Config
-from agentrl_jax.sampler.attending import MOST_KEYS, MOST_PAIRS, kernel_for
+from agentrl_jax.sampler.attending import KEY_BLOCK, ROUND_KEYS, ROUND_PAIRS
 from agentrl_jax.sampler.compute import MOST_DRAWS, abstract_memory
 
 Bytes = dict[str, int]  # by what they hold
@@ -56,10 +56,10 @@ def sampler(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
         4 * settings.pass_tokens * (4 * a.hidden + 3 * a.mlp // tensor)
         + _layer_size(a) // tensor * jnp.dtype(dtype).itemsize
     )
-    if (kernel := kernel_for(a, dtype, mesh)) != "tiles":  # the most that attention gathers, and its mask or scores
-        keys, pairs = min(MOST_KEYS, 8 * slots), min(MOST_PAIRS[kernel], 2 * slots * settings.pass_tokens)
+    if not is_cpu(mesh):  # the widest round of attention: its keys and values, its scores and its sums
+        keys, pairs = min(ROUND_KEYS, 2 * slots), min(ROUND_PAIRS, slots * settings.pass_tokens)
         layer += (2 * keys * a.kv_heads * a.head_dim * jnp.dtype(dtype).itemsize) // tensor
-        layer += pairs * (4 if kernel == "cudnn" else 8 * a.heads // tensor)
+        layer += pairs * a.heads * (6 + 4 * a.head_dim // KEY_BLOCK) // tensor
     return {
         "weights": _held(abstract_weights(a, mesh, dtype)),
         "KV cache": _held(abstract_memory(a, slots, dtype, mesh)),

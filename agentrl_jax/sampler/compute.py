@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from agentrl_jax.sampler import attending
-from agentrl_jax.sampler.attending import KEY_BLOCK, Gathering
+from agentrl_jax.sampler.attending import KEY_BLOCK
 
 MOST_DRAWS = 128
 
@@ -45,16 +45,16 @@ def abstract_memory(architecture: Architecture, slots: int, dtype: str, mesh: An
 
 @cache
 def forward_program(architecture: Architecture, dtype: str, mesh: AnyMesh) -> Any:
-    """`(weights, memory, work, shape of attention) -> memory`, which stays where it was."""
+    """`(weights, memory, work, tiling) -> memory`, which stays where it was."""
     places = jax.tree.map(lambda x: x.sharding, abstract_memory(architecture, KEY_BLOCK, dtype, mesh))
     return jax.jit(partial(_forward, architecture, dtype), donate_argnums=1, static_argnums=3, out_shardings=places)
 
 
 def _forward(
-    architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work, shape: Tiling | Gathering
+    architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work, tiling: Tiling
 ) -> Memory:
     slots, (keys, first, end) = len(work.keys), map(jnp.asarray, (work.keys, work.first, work.end))
-    attend = attending.attention(keys, first, end, len(work.tokens), shape, architecture, dtype)
+    attend = attending.attention(keys, first, end, len(work.tokens), tiling, architecture, dtype)
 
     def attention(q: Array, k: Array, v: Array, layer: Array, kv: tuple) -> tuple[Array, tuple]:
         places = jnp.where(work.slots < slots, layer * slots + work.slots, len(kv[0]))

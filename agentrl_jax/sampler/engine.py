@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from agentrl_models import Architecture, Weights
-from agentrl_models.sharding import abstract_weights, sharding
+from agentrl_models.attention import Tiling
+from agentrl_models.sharding import abstract_weights, is_cpu, sharding
 from jax import Array
 from jax.sharding import Mesh
 
@@ -30,7 +31,7 @@ class Engine:
     ) -> None:
         self._architecture, self._dtype = architecture, dtype
         self._batch = inputs.power_of_two(batch_tokens + 1) // 2
-        self._slots, self._kernel = cache_tokens, attending.kernel_for(architecture, dtype, mesh)
+        self._slots, self._cpu = cache_tokens, is_cpu(mesh)
         self._place = partial(jax.device_put, device=sharding(mesh))
         self._wanted, self._program = (
             abstract_weights(architecture, mesh, dtype),
@@ -137,20 +138,20 @@ class Engine:
     def _forward(self, paths: list[np.ndarray]) -> int:
         """Returns the number of tokens that it computes."""
         work = inputs.next_pass(self._cache, paths, self._batch)
-        self._memory = self._program(self._weights, self._memory, self._place(work), self._shape(work))
+        self._memory = self._program(self._weights, self._memory, self._place(work), self._tiling(work))
         self._cache.computed[new := work.slots[work.slots < self._slots]] = True
         return len(new)
 
-    def _shape(self, work: compute.Work) -> Any:
-        return attending.choose(work.first, work.end, len(work.tokens), self._kernel)
+    def _tiling(self, work: compute.Work) -> Tiling:
+        return attending.choose(work.first, work.end, len(work.tokens), self._cpu)
 
     def _stride_length(self) -> int:
         """A reply that stops early is computed to the stride's end, so strides grow only as the replies do.
 
         They save the host's time, which counts for nothing beside a CPU's pass.
         """
-        replies, cpu = self._paths, self._kernel == "tiles"
-        if cpu or len(replies) > self._batch or any(reply.choices is not None for reply in replies):
+        replies = self._paths
+        if self._cpu or len(replies) > self._batch or any(reply.choices is not None for reply in replies):
             return 1
         written = sum(len(reply.tokens) for reply in replies) // len(replies)
         return min(inputs.LONGEST_STRIDE, 1 + written // 2, *(reply.room for reply in replies))
@@ -161,11 +162,11 @@ class Engine:
         own = dict(zip(self._paths, taken, strict=True))
         paths = {reply: np.concatenate([self._paths[reply], own[reply][:-1]]) for reply in own}
         replies, stride = inputs.stride(self._cache, paths, draws)
-        shape, placed, drawn = self._shape(stride.work), self._place(stride), []
+        tiling, placed, drawn = self._tiling(stride.work), self._place(stride), []
         tokens = placed.work.tokens
         for index in range(draws):
             work, uniform = compute.nth_pass(placed, index, tokens)
-            self._memory = self._program(self._weights, self._memory, work, shape)
+            self._memory = self._program(self._weights, self._memory, work, tiling)
             drawn.append(self._draw(work.slots, uniform, temperature))
             tokens = drawn[-1][0]
         for each in drawn:

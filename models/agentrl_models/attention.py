@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     queries: int  # in a tile
     keys: int
     width: int  # tiles in a round
+    once: bool = False  # a round holds every live tile, so there is no loop
 
 
 class Tiles(NamedTuple):
@@ -47,17 +48,12 @@ class Tiles(NamedTuple):
         return jnp.divmod(self.order[index], len(self.first))
 
 
-def live_tiles(first: Any, end: Any, queries: int, tiling: Tiling) -> Any:
-    """`Tiles.live`, from NumPy's arrays or JAX's."""
-    xp, starts = end.__array_namespace__(), np.arange(0, queries, tiling.queries)[:, None]
-    earliest = xp.where(first < end, first, queries).reshape(-1, tiling.keys).min(axis=1)
-    return (earliest < starts + tiling.queries) & (end.reshape(-1, tiling.keys).max(axis=1) > starts)
-
-
 def plan_tiles(first: Array, end: Array, queries: int, tiling: Tiling) -> Tiles:
-    live = live_tiles(first, end, queries, tiling)
+    starts = np.arange(0, queries, tiling.queries)[:, None]
+    earliest = jnp.where(first < end, first, queries).reshape(-1, tiling.keys).min(axis=1)
+    live = (earliest < starts + tiling.queries) & (end.reshape(-1, tiling.keys).max(axis=1) > starts)
     width = min(tiling.width, live.size)
-    order = jnp.flatnonzero(live, size=-(-live.size // width) * width, fill_value=live.size)
+    order = jnp.flatnonzero(live, size=width if tiling.once else -(-live.size // width) * width, fill_value=live.size)
     return Tiles(first.reshape(-1, tiling.keys), end.reshape(-1, tiling.keys), live, order.reshape(-1, width))
 
 

@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agentrl_models.attention import Tiling
-from agentrl_models.sharding import abstract_mesh, make_mesh
 
 from agentrl_jax.sampler import attending, inputs
 from agentrl_jax.sampler.cache import PrefixCache
@@ -30,21 +28,19 @@ def a_pass(prompts, group, length, decoding):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
 @pytest.mark.parametrize(
-    ("layout", "most", "queries"),
+    ("layout", "most", "expected"),
     [
-        ((50, 1, 200, True), None, 4),
-        ((1, 27, 6000, True), None, 32),
-        ((9, 3, 150, False), None, 128),
-        ((1, 3, 1200, False), 2048, 1024),
-        ((50, 1, 200, True), 256, None),
+        ((50, 1, 200, True), 1 << 17, (4, True)),
+        ((1, 50, 6000, True), 1 << 17, (64, True)),
+        ((9, 3, 150, False), 1 << 17, (64, True)),
+        ((50, 1, 200, True), 256, (4, False)),
     ],
 )
-def test_each_shape_for_an_accelerator_equals_dense_attention(monkeypatch, layout, most, queries, dtype, tolerance):
-    monkeypatch.setattr(attending, "MOST_KEYS", most or attending.MOST_KEYS)
-    kernel = attending.kernel_for(MODEL, dtype, make_mesh(jax.devices()[:1])).replace("tiles", "xla")
+def test_an_accelerator_s_tilings_equal_dense_attention(monkeypatch, layout, most, expected, dtype, tolerance):
+    monkeypatch.setattr(attending, "ROUND_KEYS", most)
     work, rng = a_pass(*layout), np.random.default_rng(1)
-    shape = attending.choose(work.first, work.end, count := len(work.tokens), kernel)
-    assert (None if isinstance(shape, Tiling) else shape.queries) == queries
+    shape = attending.choose(work.first, work.end, count := len(work.tokens), cpu=False)
+    assert (shape.queries, shape.once) == expected
     q, k, v = (rng.normal(size=(*x, 64)).astype(jnp.dtype(dtype)) for x in ((count, 6), (SLOTS, 2), (SLOTS, 2)))
 
     @jax.jit
@@ -59,17 +55,3 @@ def test_each_shape_for_an_accelerator_equals_dense_attention(monkeypatch, layou
         p = np.exp(np.einsum("hd,khd->hk", np.float64(q[index]) / 4, keys))
         expected = np.einsum("hk,khd->hd", p / p.sum(axis=1, keepdims=True), values)
         np.testing.assert_allclose(found[index], expected, atol=tolerance)
-
-
-@pytest.mark.parametrize(
-    ("kind", "tensor", "dtype", "kernel"),
-    [
-        (None, 1, "bfloat16", "tiles"),
-        ("GPU h100", 1, "bfloat16", "cudnn"),
-        ("GPU h100", 1, "float32", "xla"),
-        ("GPU h100", 2, "bfloat16", "xla"),
-        ("TPU v5e", 1, "bfloat16", "xla"),
-    ],
-)
-def test_cudnn_serves_only_where_it_can(kind, tensor, dtype, kernel):
-    assert attending.kernel_for(MODEL, dtype, abstract_mesh(tensor, tensor=tensor, kind=kind)) == kernel

@@ -11,7 +11,7 @@ from agentrl_models.sharding import make_mesh
 
 from agentrl_jax.learner.passes import Passes
 from agentrl_jax.requests import Branch
-from agentrl_jax.sampler import attending, compute
+from agentrl_jax.sampler import compute, engine
 from agentrl_jax.sampler.process import ProcessSampler
 from agentrl_jax.sampler.reply import Reply
 from agentrl_jax.sampler.runner import InlineSampler
@@ -90,9 +90,9 @@ def test_a_small_cache_and_few_lanes_give_the_same_episodes(start):
 @pytest.mark.parametrize("cache_tokens", [1, 1024])
 def test_an_accelerator_s_strides_give_the_episodes_of_single_steps(start, monkeypatch, cache_tokens, temperature):
     options = {"args": {"turns": 3}, "prompt": {"stop": ["a", "o"]}, "max_new_tokens": 24, "max_context": 256}
-    monkeypatch.setattr(attending, "kernel_for", lambda *_: "tiles")
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: True)
     single = start(**options).play(JOBS, temperature)
-    monkeypatch.setattr(attending, "kernel_for", lambda *_: "xla")
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)
     strides = start(**options, sampler={"cache_tokens": cache_tokens}).play(JOBS, temperature)
     assert computed(strides) > computed(single) and len({len(turn.reply) for turn in turns_of(single)}) > 2
     assert [turn.reply.tolist() for turn in turns_of(strides)] == [turn.reply.tolist() for turn in turns_of(single)]
@@ -237,7 +237,7 @@ def test_a_branch_can_be_held_to_an_action_and_keeps_the_policy_s_log_probs(star
 @pytest.mark.parametrize("shape", [{"devices": 2}, {"devices": 8, "fsdp": 2, "tensor": 2}], ids=str)
 def test_several_engines_and_a_mesh_play_the_episodes_of_one_device(start, monkeypatch, shape):
     alone = start().play(JOBS, 1.0)
-    monkeypatch.setattr(attending, "kernel_for", lambda *_: "xla")  # as accelerators would, in strides
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)  # as accelerators would, in strides
     spread = (sampler := start(sampler=shape)).play(JOBS, 1.0)
     assert [turn.reply.tolist() for turn in turns_of(spread)] == [turn.reply.tolist() for turn in turns_of(alone)]
     assert largest_gap(spread) < 1e-4
