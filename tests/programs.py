@@ -10,6 +10,7 @@ from agentrl_jax.algorithms.objective import build_method
 from agentrl_jax.learner import optimizer
 from agentrl_jax.learner.packing import TERMS_PER_NODE, Rows
 from agentrl_jax.learner.passes import Passes
+from agentrl_jax.run import memory
 from agentrl_jax.sampler import attending, compute
 
 
@@ -59,3 +60,13 @@ def sampler(config, mesh):
         (compute.forward_program(shape, dtype, mesh), (weights, memory, work, tiling)),
         (draw, (weights[shape.head], memory.hidden, *draws)),
     ]
+
+
+def estimated_and_compiled(part, config, mesh):
+    """GiB on each device for the part's main program: `plan`'s estimate, and XLA's."""
+    sizes = memory.ESTIMATES[part](config, architecture(config), mesh)
+    elsewhere = sizes.get("reference", 0) + sizes.get("gradient and Adam", 0) * 2 / 3
+    program, arguments = {"learner": learner, "sampler": sampler}[part](config, mesh)[0]
+    found = program.lower(*arguments).compile().memory_analysis()
+    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
+    return (sum(sizes.values()) - elsewhere) / 2**30, (held + found.temp_size_in_bytes) / 2**30

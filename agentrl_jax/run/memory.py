@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from agentrl_models import Architecture
-from agentrl_models.sharding import AnyMesh, abstract_trained, abstract_weights, is_cpu, is_tpu, row_shards
+from agentrl_models.sharding import AnyMesh, abstract_trained, abstract_weights, is_cpu, is_gpu, is_tpu, row_shards
 
 from agentrl_jax.learner.packing import TERMS_PER_NODE, row_length
 from agentrl_jax.learner.scoring import chunk_size
@@ -40,12 +40,14 @@ def learner(config: Config, a: Architecture, mesh: AnyMesh) -> Bytes:
     layer = 4 * tokens * (4 * a.hidden + 3 * attention + 4 * a.mlp // tensor) + _layer_size(a) // tensor * (
         narrow + 4 * full
     )
+    # For GPUs, XLA sums a row's gradient over the data axis only after the last layer, so it holds that too.
+    unsummed = [x for x in trained.values() if x.ndim == 3 and is_gpu(mesh) and mesh.shape["data"] > 1]
     return {
         "weights": _held(abstract_weights(a, mesh, dtype) | trained),
         "gradient and Adam": 3 * _held(trained),
         "reference": _held(abstract_weights(a, mesh, dtype)) * (full and config.algorithm.kl > 0),
         "activations": a.layers * tokens * kept + 3 * tokens**2 * is_tpu(mesh),
-        "working space": max(head, layer),
+        "working space": max(head, layer) + _held(unsummed),
     }
 
 

@@ -5,7 +5,7 @@ import pytest
 from agentrl_models.sharding import abstract_mesh, make_mesh
 
 from agentrl_jax.errors import RunError
-from agentrl_jax.run import loop, memory, sizing
+from agentrl_jax.run import loop, sizing
 from agentrl_jax.run.config import PRESETS, read_config, resolve
 from agentrl_jax.run.layout import lay_out
 from agentrl_jax.runtime import Machine
@@ -115,11 +115,10 @@ def test_the_update_and_the_decode_step_lower(platform, preset, devices, tensor)
     assert ("splash" in exported[0].mlir_module()) == (platform == "tpu")
 
 
-def assert_near(estimate, program, arguments):
-    found = program.lower(*arguments).compile().memory_analysis()
-    held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-    print(f"estimated {estimate / 2**30:.2f} GiB; XLA {(held + found.temp_size_in_bytes) / 2**30:.2f}")
-    assert estimate == pytest.approx(held + found.temp_size_in_bytes, rel=0.15)
+def assert_near(part, config, mesh):
+    estimate, found = programs.estimated_and_compiled(part, config, mesh)
+    print(f"estimated {estimate:.2f} GiB; XLA {found:.2f}")
+    assert estimate == pytest.approx(found, rel=0.15)
 
 
 @pytest.mark.slow
@@ -136,14 +135,11 @@ def assert_near(estimate, program, arguments):
 def test_the_learner_s_estimate_is_near_xla_s(words, devices):
     config = read_config(words.split()[0], words.split()[1:])
     mesh = make_mesh(jax.devices()[:devices], **config.mesh.model_dump())
-    parts = memory.learner(config, programs.architecture(config), mesh)
-    estimate = sum(parts.values()) - parts["reference"] - parts["gradient and Adam"] * 2 / 3  # not in this program
-    assert_near(estimate, *programs.learner(config, mesh)[0])
+    assert_near("learner", config, mesh)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("preset", "tensor"), [("alfworld", 1), ("alfworld-7b", 4)])
 def test_the_sampler_s_estimate_is_near_xla_s(preset, tensor):
     config, mesh = read_config(preset, ["model.dtype=float32"]), make_mesh(jax.devices()[:tensor], tensor=tensor)
-    estimate = sum(memory.sampler(config, programs.architecture(config), mesh).values())
-    assert_near(estimate, *programs.sampler(config, mesh)[0])
+    assert_near("sampler", config, mesh)
