@@ -84,9 +84,9 @@ def plan(config: Config) -> Plan:
             meshes[part] = abstract_mesh(count, fsdp=axes.fsdp, tensor=axes.tensor, kind=kind)
         except ModelError as error:
             raise RunError(f"the {part}'s mesh does not fit: {error}") from None
-    shares = {"learner": layout.learner.share} | (
-        {} if layout.placement == "ray" else {"sampler": layout.sampler.share}
-    )
+    shares = {"learner": layout.learner.share}
+    if layout.placement != "ray":
+        shares["sampler"] = layout.sampler.share
     rooms = {part: chip.gib * _GIB * min(share, _USABLE) for part, share in shares.items() if chip}
     config = sizing.fitted(config, architecture, layout, meshes, rooms)
     parts = {part: memory.ESTIMATES[part](config, architecture, mesh) for part, mesh in meshes.items()}

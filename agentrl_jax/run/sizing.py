@@ -46,11 +46,9 @@ def _grown(
 
 def described(config: Config, architecture: Architecture) -> str:
     context, settings = config.rollout.context(architecture), config.sampler
-    rows, slots = (
-        config.learner.rows(context),
-        settings.slots(config.rollout.tasks * config.rollout.group_size, context),
-    )
-    return f"Tokens: {rows['row_tokens']} in a row, {settings.pass_tokens} in a pass, {slots} in an engine's cache"
+    row = config.learner.rows(context)["row_tokens"]
+    slots = settings.slots(config.rollout.tasks * config.rollout.group_size, context)
+    return f"Tokens: {row} in a row, {settings.pass_tokens} in a pass, {slots} in an engine's cache"
 
 
 def _usable_bytes() -> float | None:
