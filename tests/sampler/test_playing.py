@@ -11,7 +11,7 @@ from agentrl_models.sharding import make_mesh
 
 from agentrl_jax.learner.passes import Passes
 from agentrl_jax.requests import Branch
-from agentrl_jax.sampler import compute, engine
+from agentrl_jax.sampler import attending, compute, engine
 from agentrl_jax.sampler.process import ProcessSampler
 from agentrl_jax.sampler.reply import Reply
 from agentrl_jax.sampler.runner import InlineSampler
@@ -114,6 +114,17 @@ def test_a_long_prompt_s_larger_tiles_give_the_same_log_probs(start):
     sampler = start(args={"turns": 1, "text": "door " * 2500}, sampler={"batch_tokens": 256}, max_context=4096)
     rollouts = sampler.play(JOBS[:1], 1.0)
     assert len(turns_of(rollouts)[0].prompt) > 2500 and largest_gap(rollouts) < 1e-4
+
+
+@pytest.mark.parametrize(("most", "once"), [(1 << 17, {True}), (256, {True, False})])
+def test_an_accelerator_attends_in_one_round_where_that_fits(start, monkeypatch, most, once):
+    chosen, choose = [], attending.choose
+    monkeypatch.setattr(engine, "is_cpu", lambda mesh: False)
+    monkeypatch.setattr(attending, "ROUND_KEYS", most)
+    monkeypatch.setattr(attending, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    sampler = start(args={"turns": 1, "text": "door " * 300}, sampler={"batch_tokens": 128}, max_context=512)
+    assert largest_gap(sampler.play(JOBS[:2], 1.0)) < 1e-4
+    assert {x.once for x in chosen} == once and {x.queries for x in chosen} == {4, 64}
 
 
 def test_the_cache_does_not_outlive_the_weights(start):
