@@ -37,9 +37,9 @@ def fitted(
 def _grown(
     config: Config, part: str, key: str, sizes: list[int], needed: Callable[[Config], int], room: float
 ) -> Config:
-    section, most = getattr(config, part), (needed(config) + room) / 2
-    if getattr(section, key) is not None:
+    if getattr(section := getattr(config, part), key) is not None:
         return config
+    most = (needed(config) + room) / 2
     options = (config.model_copy(update={part: section.model_copy(update={key: size})}) for size in sizes)
     return next((option for option in options if needed(option) <= most), config)
 

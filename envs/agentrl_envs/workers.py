@@ -12,8 +12,6 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tqdm import tqdm
-
 from agentrl_envs.concurrency import in_thread
 
 
@@ -75,6 +73,7 @@ class Child:
 
 def run_child(serve: Callable[[Connection], None]) -> None:
     """The whole life of a `Child`."""
+    from tqdm import tqdm  # a tenth of a second, which the parent need not spend
 
     def end_with_parent(lifeline: int) -> None:
         os.read(lifeline, 1)  # the parent never writes, so this returns when it is gone
