@@ -64,7 +64,10 @@ class Device:
             max(self._free_at, time.perf_counter()) + self._pass_seconds,
             self.busy + self._pass_seconds,
         )
-        return memory
+        return memory._replace(hidden=self)
+
+    def block_until_ready(self) -> None:
+        time.sleep(max(self._free_at - time.perf_counter(), 0))
 
     def draw(self, head: Any, hidden: Any, slots: Any, *others: Any, **options: Any) -> tuple:
         ready_at, start = self._free_at, random.randrange(2**20 - len(slots))

@@ -75,14 +75,11 @@ class Engine:
 
     def step(self, temperature: float) -> list[Reply]:
         """Go on for a pass, or within a stride until a reply finishes. Returns the replies that finished."""
+        if finished := self._admit():
+            return finished
         if self._in_flight is None:
-            if finished := self._admit():
-                return finished
             if (draws := self._stride_length()) == 1:
                 return self._one_pass(temperature)
-            while prompts := [path for path in self._paths.values() if not self._cache.computed[path[-2:]][0]]:
-                began = perf_counter()
-                self._count("prefill", self._forward(prompts), began)
             self._in_flight = self._stride(draws, temperature)
         return next(self._in_flight)
 
@@ -157,27 +154,37 @@ class Engine:
         return min(inputs.LONGEST_STRIDE, 1 + written // 2, *(reply.room for reply in replies))
 
     def _stride(self, draws: int, temperature: float) -> Iterator[list[Reply]]:
-        """Queue several passes and draws on the device. Replies that finish are yielded while it works on the rest."""
-        began, taken = perf_counter(), self._cache.take(len(self._paths) * draws).reshape(-1, draws)
+        """Queue several passes and draws on the device. Replies that finish are yielded while it works on the rest.
+
+        Their slots are free at once, since whatever uses them next is queued behind the stride.
+        """
+        began, read = perf_counter(), 0
+        while prompts := [path for path in self._paths.values() if not self._cache.computed[path[-2:]][0]]:
+            read += self._forward(prompts)
+        taken = self._cache.take(len(self._paths) * draws).reshape(-1, draws)
         own = dict(zip(self._paths, taken, strict=True))
         paths = {reply: np.concatenate([self._paths[reply], own[reply][:-1]]) for reply in own}
         replies, stride = inputs.stride(self._cache, paths, draws)
         tiling, placed, drawn = self._tiling(stride.work), self._place(stride), []
+        if read:  # only now, so that the stride was laid out while the device read the prompts
+            self._count("prefill", read, began)
+            began = perf_counter()
         tokens = placed.work.tokens
         for index in range(draws):
             work, uniform = compute.nth_pass(placed, index, tokens)
             self._memory = self._program(self._weights, self._memory, work, tiling)
             drawn.append(self._draw(work.slots, uniform, temperature))
             tokens = drawn[-1][0]
+        self._cache.computed[stride.slots[:draws, : len(replies)]] = True
         for each in drawn:
-            finished = _add(replies, each)
-            if each is drawn[-1] or all(reply.finish for reply in replies):
+            for reply in (finished := _add(replies, each)):
+                self._catch_up(reply, own.pop(reply))
+            if each is drawn[-1] or not own:
                 break
             if finished:
                 yield finished
-        self._cache.computed[stride.slots[:draws, : len(replies)]] = True
-        for reply in replies:
-            self._catch_up(reply, own[reply])
+        for reply, slots in own.items():
+            self._catch_up(reply, slots)
         self._count("decode", len(replies) * draws, began)
         self._in_flight = None
         yield finished
