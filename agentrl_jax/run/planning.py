@@ -16,7 +16,6 @@ from agentrl_jax.run.schema import Config
 from agentrl_jax.runtime import Machine
 
 _GIB = 2**30
-_USABLE = 0.9  # of a chip's memory
 
 
 class Chip(NamedTuple):
@@ -84,10 +83,7 @@ def plan(config: Config) -> Plan:
             meshes[part] = abstract_mesh(count, fsdp=axes.fsdp, tensor=axes.tensor, kind=kind)
         except ModelError as error:
             raise RunError(f"the {part}'s mesh does not fit: {error}") from None
-    shares = {"learner": layout.learner.share}
-    if layout.placement != "ray":
-        shares["sampler"] = layout.sampler.share
-    rooms = {part: chip.gib * _GIB * min(share, _USABLE) for part, share in shares.items() if chip}
+    rooms = sizing.rooms_on(chip.gib * _GIB, layout) if chip else {}
     config = sizing.fitted(config, architecture, layout, meshes, rooms)
     parts = {part: memory.ESTIMATES[part](config, architecture, mesh) for part, mesh in meshes.items()}
     data = learners // (config.mesh.fsdp * config.mesh.tensor)
