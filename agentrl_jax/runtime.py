@@ -14,6 +14,7 @@ import jax
 from agentrl_jax import storage
 
 COMPILED = "/jax/core/compile/backend_compile_duration"
+USABLE = 0.9  # of a chip's memory; the rest is left to the driver
 _XLA_FLAGS = {
     "cpu": {"xla_cpu_prefer_vector_width": "512"},  # where the CPU has such vectors
     # cuBLAS is as fast as Triton here, and compiles sooner. Merging products would copy their weights.
@@ -52,7 +53,7 @@ def this_machine() -> Machine:
 @cache
 def configure() -> None:
     """Call it before JAX starts a device."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.90")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", f"{USABLE:.2f}")
     tune(_hardware().platform)
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder()))

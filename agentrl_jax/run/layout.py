@@ -4,10 +4,9 @@ from typing import Literal, NamedTuple
 
 from agentrl_jax.errors import RunError
 from agentrl_jax.run.schema import Config
-from agentrl_jax.runtime import Machine
+from agentrl_jax.runtime import USABLE, Machine
 
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}  # the parts of a host that can be opened on their own
-_GPU_SHARED = 0.9  # of its memory; the rest is left to the two CUDA contexts
 
 
 class Part(NamedTuple):
@@ -39,7 +38,7 @@ def lay_out(config: Config, machine: Machine) -> Layout:
     if placement != "process" or machine.platform == "cpu":
         return Layout(placement, everything, everything)
     if machine.platform == "gpu" and (len(chips) == 1 or machine.opened):
-        shares = _GPU_SHARED - settings.memory_share, settings.memory_share
+        shares = USABLE - settings.memory_share, settings.memory_share
         return Layout(placement, *(Part(chips, {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{x:.2f}"}, x) for x in shares))
     kept = len(chips) - (settings.devices or len(chips) // 2)
     if kept < 1:

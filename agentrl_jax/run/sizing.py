@@ -10,8 +10,8 @@ from agentrl_jax import hosts
 from agentrl_jax.run import memory, policy
 from agentrl_jax.run.layout import Layout
 from agentrl_jax.run.schema import Config
+from agentrl_jax.runtime import USABLE
 
-_USABLE = 0.9  # of a chip's memory
 # In the order in which they grow. Each takes at most half of the memory that is still free.
 _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "learner": {"row_tokens": (16384, 8192, 4096)},
@@ -22,7 +22,7 @@ _SIZES: dict[str, dict[str, tuple[int, ...]]] = {
 def rooms_on(chip_bytes: float, layout: Layout) -> dict[str, float]:
     """What each part may use of a chip. Those that Ray chooses are not known."""
     parts = {"learner": layout.learner} | ({} if layout.placement == "ray" else {"sampler": layout.sampler})
-    return {name: chip_bytes * min(part.share, _USABLE) for name, part in parts.items()}
+    return {name: chip_bytes * min(part.share, USABLE) for name, part in parts.items()}
 
 
 def fitted(
@@ -70,7 +70,7 @@ def for_these_devices(config: Config, base: Architecture, layout: Layout, *, row
     mesh = policy.learner_mesh(config, architecture)
     shape, kind = {"fsdp": settings.fsdp, "tensor": settings.tensor}, "TPU" if is_tpu(mesh) else "GPU"
     meshes: dict = {"learner": mesh, "sampler": abstract_mesh(settings.fsdp * settings.tensor, **shape, kind=kind)}
-    rooms = rooms_on(room / min(layout.learner.share, _USABLE), layout)
+    rooms = rooms_on(room / min(layout.learner.share, USABLE), layout)
     if not rows:
         del rooms["learner"]
     return fitted(config, architecture, layout, meshes, rooms)
