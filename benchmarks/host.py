@@ -74,8 +74,11 @@ class Device:
         tokens, values = (x[start : start + len(slots)] for x in (self._tokens, self._values))
 
         class Later:
-            def __array__(self, *how: Any, **more: Any) -> np.ndarray:
+            def block_until_ready(self) -> None:
                 time.sleep(max(ready_at - time.perf_counter(), 0))
+
+            def __array__(self, *how: Any, **more: Any) -> np.ndarray:
+                self.block_until_ready()
                 return tokens
 
         return Later(), -values, values

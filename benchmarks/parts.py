@@ -18,7 +18,7 @@ from agentrl_jax import runtime
 from agentrl_jax.algorithms.objective import build_method
 from agentrl_jax.algorithms.settings import AlgorithmSettings
 from agentrl_jax.learner.passes import Passes
-from agentrl_jax.sampler import attending, compute, inputs
+from agentrl_jax.sampler import compute, inputs
 from agentrl_jax.sampler.cache import PrefixCache
 from agentrl_jax.terms import Terms
 from benchmarks.measuring import row
@@ -48,8 +48,8 @@ def forward(a: Architecture, prompts: int, group: int, length: int, written: int
     paths = [cache.extend(np.zeros(0, np.int32), sequence) for sequence in sequences]
     for path in paths:
         cache.computed[path[:-1]] = written > 0
-    work, program = inputs.next_pass(cache, paths, prompts * length), compute.forward_program(a, DTYPE, mesh)
-    tiling = attending.choose(work.first, work.end, len(work.tokens), is_cpu(mesh))
+    work, tiling = inputs.next_pass(cache, paths, prompts * length, is_cpu(mesh))
+    program = compute.forward_program(a, DTYPE, mesh)
     empty = compute.abstract_memory(a, cache.slots, DTYPE, mesh)
     memory = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), empty)
     weights, placed = _weights(a, DTYPE), jax.device_put(work)

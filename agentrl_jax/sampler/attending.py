@@ -16,17 +16,16 @@ Read = Callable[[Array], list[Array]]  # slots -> their keys and values in one l
 
 
 def choose(first: np.ndarray, end: np.ndarray, count: int, cpu: bool) -> Tiling:
-    """For `count` queries, of which those from `first` up to `end` see each key. Keys that none sees come last.
+    """For `count` queries, of which those from `first` up to `end` see each key.
 
     A tile's queries read its keys once, but each scores them all.
     """
-    keys = np.count_nonzero(end)
     if not cpu:
-        return _in_one_round(first[:keys], end[:keys], count)
+        return _in_one_round(first, end, count)
     pairs = int((end - first).sum())
     if count >= 256 and pairs > 2048 * count:  # a long prompt
         return cache_sized(256, 256)
-    return cache_sized(1 if pairs < 1.25 * keys else min(max(count // 8, 4), 64), KEY_BLOCK)
+    return cache_sized(1 if pairs < 1.25 * len(end) else min(max(count // 8, 4), 64), KEY_BLOCK)
 
 
 def _in_one_round(first: np.ndarray, end: np.ndarray, count: int) -> Tiling:

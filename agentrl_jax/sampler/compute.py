@@ -31,9 +31,9 @@ class Work(NamedTuple):
     tokens: Int[np.ndarray, "new"]
     positions: Int[np.ndarray, "new"]
     slots: Int[np.ndarray, "new"]  # past the cache's end for padding
-    keys: Int[np.ndarray, "slots"]
-    first: Int[np.ndarray, "slots"]  # the new tokens from `first` up to `end` see the key
-    end: Int[np.ndarray, "slots"]
+    keys: Int[np.ndarray, "keys"]
+    first: Int[np.ndarray, "keys"]  # the new tokens from `first` up to `end` see the key
+    end: Int[np.ndarray, "keys"]
 
 
 def abstract_memory(architecture: Architecture, slots: int, dtype: str, mesh: AnyMesh) -> Any:
@@ -53,7 +53,7 @@ def forward_program(architecture: Architecture, dtype: str, mesh: AnyMesh) -> An
 def _forward(
     architecture: Architecture, dtype: str, weights: Weights, memory: Memory, work: Work, tiling: Tiling
 ) -> Memory:
-    slots, (keys, first, end) = len(work.keys), map(jnp.asarray, (work.keys, work.first, work.end))
+    slots, (keys, first, end) = len(memory.hidden), map(jnp.asarray, (work.keys, work.first, work.end))
     attend = attending.attention(keys, first, end, len(work.tokens), tiling, architecture, dtype)
 
     def attention(q: Array, k: Array, v: Array, layer: Array, kv: tuple) -> tuple[Array, tuple]:
@@ -113,7 +113,7 @@ class Stride(NamedTuple):
     """Several passes of one token for each reply, laid out at once."""
 
     work: Work  # of the first pass, but with the keys of all
-    born: Int[np.ndarray, "slots"]  # the pass that computes each key
+    born: Int[np.ndarray, "keys"]  # the pass that computes each key
     slots: Int[np.ndarray, "most_passes new"]
     uniform: Float[np.ndarray, "most_passes new"]  # for the draw after each pass
 

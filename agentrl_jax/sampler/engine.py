@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from agentrl_models import Architecture, Weights
-from agentrl_models.attention import Tiling
 from agentrl_models.sharding import abstract_weights, is_cpu, sharding
 from jax import Array
 from jax.sharding import Mesh
 
 from agentrl_jax.errors import RunError
-from agentrl_jax.sampler import attending, compute, inputs
+from agentrl_jax.sampler import compute, inputs
 from agentrl_jax.sampler.cache import PrefixCache
 from agentrl_jax.sampler.reply import Reply
 
@@ -59,6 +58,7 @@ class Engine:
         self._waiting: deque[Reply] = deque()
         self._paths: dict[Reply, np.ndarray] = {}
         self._in_flight: Iterator[list[Reply]] | None = None
+        self._queued, self._since = 0, 0.0  # tokens that are not in `counts` yet, and when their time began
 
     @property
     def busy(self) -> bool:
@@ -78,6 +78,7 @@ class Engine:
         if finished := self._admit():
             return finished
         if self._in_flight is None:
+            self._since = self._since if self._queued else perf_counter()
             if (draws := self._stride_length()) == 1:
                 return self._one_pass(temperature)
             self._in_flight = self._stride(draws, temperature)
@@ -85,9 +86,10 @@ class Engine:
 
     def _one_pass(self, temperature: float) -> list[Reply]:
         """Draw wherever a token can be drawn, after a forward pass if need be."""
-        began, computed = perf_counter(), 0 if self._ready() else self._forward(list(self._paths.values()))
+        if not self._ready():
+            self._forward(list(self._paths.values()))
         # A pass with more tokens than there are replies is mostly reading prompts.
-        phase, ready = "prefill" if computed > len(self._paths) else "decode", self._ready()
+        phase, ready = "prefill" if self._queued > len(self._paths) else "decode", self._ready()
         for constrained in (False, True):
             if replies := [reply for reply in ready if (reply.choices is not None) == constrained]:
                 places, menus = inputs.draws(replies, [self._paths[reply][-1] for reply in replies])
@@ -95,7 +97,7 @@ class Engine:
                 _add(replies, self._draw(slots, uniform, temperature, menus))
         for reply in ready:
             self._catch_up(reply)
-        self._count(phase, computed, began)
+        self._count(phase, self._queued, self._memory)
         return [reply for reply in ready if reply.finish]
 
     def _catch_up(self, reply: Reply, taken: np.ndarray | None = None) -> None:
@@ -107,9 +109,11 @@ class Engine:
         if reply.finish:
             self._cache.release(self._paths.pop(reply))
 
-    def _count(self, phase: str, tokens: int, began: float) -> None:
-        jax.block_until_ready(self._memory)
-        self.counts.update({f"{phase}_tokens": tokens, f"{phase}_seconds": perf_counter() - began})
+    def _count(self, phase: str, tokens: int, result: Any) -> None:
+        jax.block_until_ready(result)
+        began, self._since = self._since, perf_counter()
+        self.counts.update({f"{phase}_tokens": tokens, f"{phase}_seconds": self._since - began})
+        self._queued -= tokens
 
     def _ready(self) -> list[Reply]:
         return [reply for reply, path in self._paths.items() if self._cache.computed[path[-1]]]
@@ -132,15 +136,15 @@ class Engine:
             promised += reply.room
         return forced
 
-    def _forward(self, paths: list[np.ndarray]) -> int:
-        """Returns the number of tokens that it computes."""
-        work = inputs.next_pass(self._cache, paths, self._batch)
-        self._memory = self._program(self._weights, self._memory, self._place(work), self._tiling(work))
+    def _forward(self, paths: list[np.ndarray]) -> None:
+        work, tiling = inputs.next_pass(self._cache, paths, self._batch, self._cpu)
+        self._memory = self._program(self._weights, self._memory, self._place(work), tiling)
         self._cache.computed[new := work.slots[work.slots < self._slots]] = True
-        return len(new)
+        self._queued += len(new)
 
-    def _tiling(self, work: compute.Work) -> Tiling:
-        return attending.choose(work.first, work.end, len(work.tokens), self._cpu)
+    def _unread(self) -> list[np.ndarray]:
+        """The paths that lack more than their last token."""
+        return [path for path in self._paths.values() if not self._cache.computed[path[max(len(path) - 2, 0)]]]
 
     def _stride_length(self) -> int:
         """A reply that stops early is computed to the stride's end, so strides grow only as the replies do.
@@ -158,17 +162,15 @@ class Engine:
 
         Their slots are free at once, since whatever uses them next is queued behind the stride.
         """
-        began, read = perf_counter(), 0
-        while prompts := [path for path in self._paths.values() if not self._cache.computed[path[-2:]][0]]:
-            read += self._forward(prompts)
+        while prompts := self._unread():
+            self._forward(prompts)
         taken = self._cache.take(len(self._paths) * draws).reshape(-1, draws)
         own = dict(zip(self._paths, taken, strict=True))
         paths = {reply: np.concatenate([self._paths[reply], own[reply][:-1]]) for reply in own}
-        replies, stride = inputs.stride(self._cache, paths, draws)
-        tiling, placed, drawn = self._tiling(stride.work), self._place(stride), []
-        if read:  # only now, so that the stride was laid out while the device read the prompts
-            self._count("prefill", read, began)
-            began = perf_counter()
+        replies, stride, tiling = inputs.stride(self._cache, paths, draws)
+        placed, drawn = self._place(stride), []
+        if self._queued:  # only now, so that the stride was laid out while the device read the prompts
+            self._count("prefill", self._queued, self._memory)
         tokens = placed.work.tokens
         for index in range(draws):
             work, uniform = compute.nth_pass(placed, index, tokens)
@@ -176,16 +178,19 @@ class Engine:
             drawn.append(self._draw(work.slots, uniform, temperature))
             tokens = drawn[-1][0]
         self._cache.computed[stride.slots[:draws, : len(replies)]] = True
+        self._queued += len(replies) * draws
         for each in drawn:
+            if each is drawn[-1] and (prompts := self._unread()):
+                self._forward(prompts)  # work for the device while the host ends this stride and plans the next
             for reply in (finished := _add(replies, each)):
                 self._catch_up(reply, own.pop(reply))
             if each is drawn[-1] or not own:
                 break
             if finished:
                 yield finished
+        self._count("decode", len(replies) * draws, drawn[-1])
         for reply, slots in own.items():
             self._catch_up(reply, slots)
-        self._count("decode", len(replies) * draws, began)
         self._in_flight = None
         yield finished
 

@@ -152,8 +152,9 @@ class Conversation:
     def record(self, reply: str, ids: Sequence[int], action: str) -> None:
         """Add the reply to the last prompt. `ids` are its tokens, without the one that ended it."""
         self._past.append(_Past(len(self._past) + 1, self._observation, self._codec.escape_all(action)))
-        if self._messages:
-            self._messages[-1].append(("assistant", reply))
+        if self._settings.context != "chat":
+            return
+        self._messages[-1].append(("assistant", reply))
         if self._codec.special_ids.isdisjoint(ids) and self._codec.decode(ids) == reply:
             self._text += self._codec.escape(reply)
             self._ids = np.concatenate([self._ids, np.array(ids, np.int32)])

@@ -17,8 +17,8 @@ class Forest(NamedTuple):
 
 def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
-    differs = np.flatnonzero(a[:length] != b[:length])
-    return int(differs[0]) if len(differs) else length
+    first = (a[:length] != b[:length]).tobytes().find(1)
+    return length if first < 0 else first
 
 
 def prefix_order(sequences: Sequence[np.ndarray]) -> list[int]:

@@ -23,7 +23,7 @@ def a_pass(prompts, group, length, decoding):
             )
     for path in paths:
         cache.computed[path[: -1 if decoding else length // 4]] = True
-    return inputs.next_pass(cache, paths, 1024)
+    return inputs.next_pass(cache, paths, 1024, cpu=False)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
@@ -38,8 +38,8 @@ def a_pass(prompts, group, length, decoding):
 )
 def test_an_accelerator_s_tilings_equal_dense_attention(monkeypatch, layout, most, expected, dtype, tolerance):
     monkeypatch.setattr(attending, "ROUND_KEYS", most)
-    work, rng = a_pass(*layout), np.random.default_rng(1)
-    shape = attending.choose(work.first, work.end, count := len(work.tokens), cpu=False)
+    work, shape = a_pass(*layout)
+    count, rng = len(work.tokens), np.random.default_rng(1)
     assert (shape.queries, shape.once) == expected
     q, k, v = (rng.normal(size=(*x, 64)).astype(jnp.dtype(dtype)) for x in ((count, 6), (SLOTS, 2), (SLOTS, 2)))
 
