@@ -8,6 +8,7 @@ from agentrl_models.huggingface import locate, read_architecture
 from agentrl_models.published import CONFIGS
 from agentrl_models.sharding import AnyMesh, abstract_mesh, check_fit
 
+from agentrl_jax.algorithms.objective import load_recipe
 from agentrl_jax.errors import RunError, nearest
 from agentrl_jax.run import memory, sizing
 from agentrl_jax.run.display import Display
@@ -84,7 +85,8 @@ def plan(config: Config) -> Plan:
         except ModelError as error:
             raise RunError(f"the {part}'s mesh does not fit: {error}") from None
     rooms = sizing.rooms_on(chip.gib * _GIB, layout) if chip else {}
-    config = sizing.fitted(config, architecture, layout, meshes, rooms)
+    recipe = load_recipe(config.algorithm.name, config.algorithm.args)
+    config = sizing.fitted(config, architecture, layout, meshes, rooms, rows=not recipe.models)
     parts = {part: memory.ESTIMATES[part](config, architecture, mesh) for part, mesh in meshes.items()}
     data = learners // (config.mesh.fsdp * config.mesh.tensor)
     lines = [

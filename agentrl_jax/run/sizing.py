@@ -26,10 +26,21 @@ def rooms_on(chip_bytes: float, layout: Layout) -> dict[str, float]:
 
 
 def fitted(
-    config: Config, architecture: Architecture, layout: Layout, meshes: dict[str, AnyMesh], rooms: dict[str, float]
+    config: Config,
+    architecture: Architecture,
+    layout: Layout,
+    meshes: dict[str, AnyMesh],
+    rooms: dict[str, float],
+    *,
+    rows: bool,
 ) -> Config:
-    """`rooms` holds the bytes of one device for each part that may grow. An inline sampler shares the learner's."""
+    """`rooms` holds the bytes of one device for each part that may grow. An inline sampler shares the learner's.
+
+    Without `rows`, the learner's free memory is left for other models.
+    """
     for part, room in rooms.items():
+        if part == "learner" and not rows:
+            continue
 
         def needed(config: Config, part: str = part) -> int:
             sharing = meshes if layout.placement == "inline" else [part]
@@ -63,7 +74,6 @@ def _usable_bytes() -> float | None:
 
 
 def for_these_devices(config: Config, base: Architecture, layout: Layout, *, rows: bool = True) -> Config:
-    """Without `rows`, the learner's free memory is left for other models."""
     architecture, settings = config.lora.adapt(base), config.sampler
     if not (room := hosts.first(_usable_bytes)):
         return config
@@ -71,6 +81,4 @@ def for_these_devices(config: Config, base: Architecture, layout: Layout, *, row
     shape, kind = {"fsdp": settings.fsdp, "tensor": settings.tensor}, "TPU" if is_tpu(mesh) else "GPU"
     meshes: dict = {"learner": mesh, "sampler": abstract_mesh(settings.fsdp * settings.tensor, **shape, kind=kind)}
     rooms = rooms_on(room / min(layout.learner.share, USABLE), layout)
-    if not rows:
-        del rooms["learner"]
-    return fitted(config, architecture, layout, meshes, rooms)
+    return fitted(config, architecture, layout, meshes, rooms, rows=rows)

@@ -73,6 +73,7 @@ OPEN = "learner.row_tokens=null sampler.batch_tokens=null sampler.cache_tokens=n
         ("--chip h200", (16384, 4096, 327680)),
         ("--chip h100", (8192, 4096, 262144)),
         ("--chip h100 learner.row_tokens=512 sampler.cache_tokens=8192", (512, 4096, 8192)),
+        ("--chip h100 algorithm.name=scope algorithm.args.teacher=Qwen/Qwen2.5-7B", (2048, 4096, 262144)),
         ("--chip h100 sampler.placement=ray", (8192, 512, 32768)),
         ("--chip a100-40 sampler.placement=inline", (2048, 512, 32768)),
     ],
