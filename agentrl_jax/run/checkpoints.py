@@ -24,10 +24,16 @@ class Unreadable(RunError):
     """A checkpoint's files are missing or damaged."""
 
 
-@jax.jit
-def _checksum(tree: Any) -> jax.Array:
-    """The sum of all 32-bit words, which wraps around exactly, and so is the same on any mesh."""
-    return jnp.stack([jax.lax.bitcast_convert_type(x, jnp.uint32).sum() for x in jax.tree.leaves(tree)]).sum()
+def _word_sums(arrays: list[Any]) -> list[Any]:
+    return [x[..., None].view(f"uint{8 * min(x.itemsize, 4)}").sum(dtype=np.uint32) for x in arrays]
+
+
+def _checksum(tree: Any) -> int:
+    """The sum of all 32-bit words, or narrower elements. It wraps around exactly, and so is the same on any mesh."""
+    leaves = jax.tree.leaves(tree)
+    on_devices = jax.jit(_word_sums)([x for x in leaves if isinstance(x, jax.Array)])
+    on_host = _word_sums([np.asarray(x) for x in leaves if not isinstance(x, jax.Array)])  # JAX would narrow these
+    return sum(map(int, on_devices + on_host)) % 2**32
 
 
 def _on_mesh(leaf: Any) -> bool:
@@ -39,13 +45,13 @@ def save(folder: RunFolder, iteration: int, state: TrainState, recipe_state: Sta
     path = folder.checkpoint(iteration)
     leaves = {str(i): x if _on_mesh(x) else np.asarray(x) for i, x in enumerate(jax.tree.leaves(recipe_state))}
     items = {"weights": state.weights, "optimizer": {"mu": state.mu, "nu": state.nu, "updates": state.updates}}
-    metadata = {
-        "format": FORMAT,
-        "checksums": {name: int(_checksum(item)) for name, item in items.items()},
-        "recipe": [{"shape": list(x.shape), "dtype": x.dtype.name} for x in leaves.values()],
-    }
     # Orbax stores neither empty trees nor empty arrays, so those are described in the metadata.
     items["recipe"] = {"iteration": np.asarray(iteration)} | {key: x for key, x in leaves.items() if x.size}
+    metadata = {
+        "format": FORMAT,
+        "checksums": {name: _checksum(item) for name, item in items.items()},
+        "recipe": [{"shape": list(x.shape), "dtype": x.dtype.name} for x in leaves.values()],
+    }
     context = ocp.Context()
     context.array.saving.use_compression = False  # float32 weights hardly shrink
     try:
@@ -85,8 +91,8 @@ def _load(folder: RunFolder, iteration: int, wanted: Callable[[dict], dict[str, 
     except Exception as error:
         raise Unreadable(f"cannot load the checkpoint {path}: {error!s:.500}") from None
     for name, checksum in metadata.get("checksums", {}).items():
-        if name in items and checksum != int(_checksum(items[name])):
-            raise Unreadable(f"cannot load the checkpoint {path}: its {name} differ from those that were saved")
+        if name in items and checksum != _checksum(items[name]):
+            raise Unreadable(f"cannot load the checkpoint {path}: its item {name!r} is not as it was saved")
     return items, metadata
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agentrl_models.sharding import make_mesh, weight_shardings
+from agentrl_models.sharding import make_mesh, sharding, weight_shardings
 
 from agentrl_jax.episodes import read_episodes, write_episodes
 from agentrl_jax.errors import RunError
@@ -82,6 +82,19 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
         os.truncate(path, 10)
     with pytest.raises(RunError, match=r"cannot load the checkpoint .*000001"):
         checkpoints.load_weights(folder, 1, tiny.ARCHITECTURE, mesh)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int8", "bfloat16", "float32"])
+def test_a_changed_bit_in_the_recipe_s_state_is_noticed(tmp_path, dtype):
+    folder, mesh = RunFolder(tmp_path), make_mesh(jax.devices()[:1])
+    values = np.random.default_rng(0).uniform(0, 100, 5000).astype(jnp.dtype(dtype))
+    kept = {"values": jax.device_put(values, sharding(mesh)) if dtype == "bfloat16" else values, "seen": True}
+    checkpoints.save(folder, 1, state_on(mesh), kept, keep=1)
+    np.testing.assert_array_equal(checkpoints.load_recipe_state(folder, 1, kept)["values"], values)
+    for path in filter(Path.is_file, Path(folder.checkpoint(1) / "recipe").rglob("d/*")):
+        path.write_bytes(path.read_bytes().replace(raw := values.tobytes(), bytes([raw[0] ^ 1]) + raw[1:]))
+    with pytest.raises(checkpoints.Unreadable, match="its item 'recipe' is not as it was saved"):
+        checkpoints.load_recipe_state(folder, 1, kept)
 
 
 def test_every_task_is_played_once_in_each_shuffled_pass():
