@@ -1,6 +1,8 @@
 """Products with narrow inputs and float32 results."""
 
-from functools import partial
+import math
+from functools import cache, partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 KEPT = "kept"
+_CPU_INFO = Path("/proc/cpuinfo")
+_MANY_ROWS = 64  # with fewer, widening the other operand costs more than it saves
 
 
 def kept(x: Array, dtype: str) -> Array:
@@ -15,10 +19,27 @@ def kept(x: Array, dtype: str) -> Array:
     return checkpoint_name(x.astype(dtype), KEPT).astype(jnp.float32)
 
 
+@cache
+def _emulates_bfloat16() -> bool:
+    """Whether this is an x86 CPU without bfloat16 instructions, on which float32 products are faster."""
+    flags = _CPU_INFO.read_text() if jax.default_backend() == "cpu" and _CPU_INFO.exists() else ""
+    return "avx2" in flags and "bf16" not in flags
+
+
 def einsum(spec: str, a: Array, b: Array, dtype: str) -> Array:
-    # Without HIGHEST, accelerators round float32 inputs too.
-    precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
-    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type=jnp.float32)
+    def product(a: Array, b: Array, dtype: str = dtype) -> Array:
+        # Without HIGHEST, accelerators round float32 inputs too.
+        precision = jax.lax.Precision.HIGHEST if dtype == "float32" else None
+        return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision, preferred_element_type="float32")
+
+    def widened(*operands: Array) -> Array:
+        """The same rounded inputs. XLA may leave out a cast to bfloat16 and back."""
+        a, b = (jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7) for x in operands)
+        return product(a, b, "float32")
+
+    if dtype == "bfloat16" and math.prod(a.shape[:-1]) >= _MANY_ROWS and _emulates_bfloat16():
+        return jax.lax.platform_dependent(a, b, cpu=widened, default=product)
+    return product(a, b)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))
